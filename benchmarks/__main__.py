@@ -1,0 +1,67 @@
+"""`python -m benchmarks [GROUP ...]`: ours beside the peers, as a table and as JSON."""
+
+import argparse
+import json
+import platform
+from dataclasses import asdict, replace
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from benchmarks import attention, models, products
+from benchmarks.result import Result
+
+GPU_GROUPS = {
+    "sparse-prefill": attention.sparse_prefill,
+    "sparse-decode": attention.sparse_decode,
+    "dense": attention.dense,
+    "linear": products.linear,
+    "experts": products.experts,
+    "m3-slice": models.m3_slice,
+}
+GROUPS = {**GPU_GROUPS, "cpu": models.cpu}
+
+
+def _time(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    scale, unit = (1e6, "us") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def _line(result: Result) -> str:
+    bounds = [
+        f"{_time(bound):>9}{f'{result.ours / bound:.2f}x' if bound else '':>7}"
+        for bound in (result.floor, result.target)
+    ]
+    peers = result.peers | {f"{name}, quoted": seconds for name, seconds in result.quoted.items()}
+    beside = "; ".join(f"{name}: {_time(seconds)}, {seconds / result.ours:.2f}x" for name, seconds in peers.items())
+    return f"{result.work:<46}{_time(result.ours):>9}{''.join(bounds)}  {beside}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"from {', '.join(GROUPS)}")
+    parser.add_argument("--json", type=Path, default=Path("benchmarks/results/latest.json"))
+    arguments, gpu = parser.parse_args(), torch.cuda.is_available()
+    groups = arguments.groups or (list(GPU_GROUPS) if gpu else ["cpu"])
+    if refused := [name for name in groups if name not in GROUPS or (name in GPU_GROUPS and not gpu)]:
+        parser.error(f"{refused[0]} is not a group, or needs a GPU")
+    device = torch.cuda.get_device_name() if gpu else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    versions = {name: version(name) for name in ("torch", "transformers", *["triton"] * gpu)}
+    print(device, versions)
+    print(f"{'':<46}{'ours':>9}{'floor':>9}{'ours/':>7}{'target':>9}{'ours/':>7}  peer: time, peer/ours")
+    results = []
+    arguments.json.parent.mkdir(parents=True, exist_ok=True)
+    for name in groups:
+        torch.manual_seed(0)
+        for result in GROUPS[name]():
+            results.append(result if "H100" in device else replace(result, floor=None, target=None, quoted={}))
+            print(_line(results[-1]), flush=True)
+            arguments.json.write_text(
+                json.dumps({"device": device, **versions, "results": list(map(asdict, results))}, indent=1)
+            )
+
+
+main()

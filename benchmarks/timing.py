@@ -1,0 +1,54 @@
+"""How GPU work is timed."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+COLD_BYTES = 200e6  # four times an H100's L2
+
+
+def copies(bytes_read: float) -> int:
+    """How many sets of inputs to go through, so that none is still in L2 when its turn comes again."""
+    return min(64, int(COLD_BYTES // bytes_read) + 1)
+
+
+def gpu_seconds(run: Callable[..., Any], inputs: Sequence[Sequence[Any]], repeats: int = 7) -> float:
+    """The median time of `run(*each)`, from replays of one CUDA graph that goes through all the inputs."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+
+    def elapsed(work: Callable[[], Any]) -> float:
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3
+
+    run(*inputs[0])
+    rounds = max(1, min(64, int(4e-3 / elapsed(lambda: run(*inputs[0])))) // len(inputs))
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        run(*inputs[0])
+        stream.synchronize()
+        graph.capture_begin()
+        for each in [*inputs] * rounds:
+            run(*each)
+        graph.capture_end()
+    graph.replay()
+    return statistics.median(elapsed(graph.replay) for _ in range(repeats)) / (rounds * len(inputs))
+
+
+def wall_seconds(run: Callable[[], Any], repeats: int = 5) -> float:
+    """The median time of a call that waits for its own result, after one to warm up."""
+    times = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def randn(*shape: int, scale: float = 1.0) -> torch.Tensor:
+    return torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(0, scale)

@@ -1,0 +1,1 @@
+"""Text and messages to tokens, and tokens back to text."""

@@ -1,0 +1,61 @@
+"""Prompts to token ids."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from samebits.models import Model
+
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+Tools = Sequence[Mapping[str, Any]]
+
+
+def encode(
+    model: Model, prompt: Prompt, what: str, tools: Tools | None = None, template: Mapping[str, Any] | None = None
+) -> list[int]:
+    """A string is tokenized as it is. Messages go through the chat template, which also gets `tools` and `template`."""
+    chat = isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+    if (tools or template) and not chat:
+        raise ValueError(f"{what} must be a list of chat messages to take tools or chat template arguments")
+    if not chat and not isinstance(prompt, str):
+        return model.check_tokens(prompt, what)  # type: ignore[arg-type]
+    if not prompt:
+        raise ValueError(f"{what} is empty")
+    tokenizer = model.tokenizer
+    if tokenizer is None:
+        raise ValueError(f"{what} is text, but this model has no tokenizer; give token ids")
+    text = _render(tokenizer, prompt, what, tools, template or {}) if chat else prompt
+    try:
+        ids = tokenizer.encode(text, add_special_tokens=not chat, verbose=False)
+    except TypeError as error:
+        raise ValueError(f"{what} is not valid Unicode text") from error
+    return model.check_tokens(ids, what)
+
+
+def _render(tokenizer: Any, messages: Any, what: str, tools: Tools | None, template: Mapping[str, Any]) -> str:
+    if not tokenizer.chat_template:
+        raise ValueError(f"{what} is a chat, but this model has no chat template")
+    conversation = [_text_message(message, f"message {i} of {what}") for i, message in enumerate(messages)]
+
+    def render(offered: Tools | None) -> str:
+        options = {"add_generation_prompt": not template.get("continue_final_message"), **template}
+        try:
+            return tokenizer.apply_chat_template(conversation, tools=offered, tokenize=False, **options)
+        except Exception as error:  # a template can raise anything
+            raise ValueError(f"the chat template refused {what}: {error}") from error
+
+    text = render(tools or None)
+    if tools and text == render(None):
+        raise ValueError("this model's chat template has no place for tools")
+    return text
+
+
+def _text_message(message: Any, what: str) -> dict[str, Any]:
+    """Content that comes in parts is joined, since most templates take only a string."""
+    if not isinstance(message, Mapping) or "role" not in message:
+        raise ValueError(f"{what} needs a role")
+    content = message.get("content")
+    if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
+        content = "".join(part.get("text", "") for part in content)
+    if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+        raise ValueError(f"{what} must have text as its content")
+    return {**message, "content": content or ""}

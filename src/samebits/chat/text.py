@@ -1,0 +1,53 @@
+"""Tokens to text, one at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+_CONTEXT = 4  # tokens before the first, by which a tokenizer decides on a leading space
+
+
+class TextStream:
+    """Gives out text once it is final: never part of a character, nor what may be the start of a stop string.
+
+    Special tokens have no text.
+    """
+
+    def __init__(self, tokenizer: Any, prompt_ids: Sequence[int], stops: Sequence[str]) -> None:
+        self._tokenizer, self._stops = tokenizer, stops
+        self._ids = list(prompt_ids[-_CONTEXT:])  # some that have been read, then those that have not
+        self._read = len(self._ids)
+        self._held = ""
+        self.stopped = False
+
+    def push(self, token: int) -> str:
+        self._ids.append(token)
+        self._decode(final=False)
+        return self._release()
+
+    def flush(self) -> str:
+        if self.stopped:
+            return ""
+        self._decode(final=True)
+        return self._release() + self._held
+
+    def _decode(self, final: bool) -> None:
+        before, after = (
+            self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            for ids in (self._ids[: self._read], self._ids)
+        )
+        if after == before or (after.endswith("\ufffd") and not final):
+            return
+        # A prompt of token ids may end inside a character, which then belongs to this text.
+        self._held += after[len(before if after.startswith(before) else before.rstrip("\ufffd")) :]
+        del self._ids[: self._read]
+        self._read = len(self._ids)
+
+    def _release(self) -> str:
+        held = self._held
+        if hits := [at for stop in self._stops if (at := held.find(stop)) >= 0]:
+            self.stopped, self._held = True, ""
+            return held[: min(hits)]
+        open_from = (at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in self._stops))
+        cut = next(open_from, len(held))
+        self._held = held[cut:]
+        return held[:cut]

@@ -1,0 +1,1 @@
+"""`samebits check`: the promise, tried on one model and this machine."""

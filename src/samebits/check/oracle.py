@@ -1,0 +1,89 @@
+"""The distance from transformers. Equal bits on two paths say nothing about whether both are right."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from samebits.check.paths import count_differing
+from samebits.checkpoint.builtin import BUILTIN, random_tensor
+from samebits.checkpoint.files import Files
+from samebits.checkpoint.loader import is_builtin
+from samebits.models import Model
+
+LONGEST = 4608  # transformers holds heads x queries x keys
+
+
+class Distance(NamedTuple):
+    what: str
+    compared: int
+    differing: int
+    mean: float
+    largest: float
+
+
+def load_oracle(source: str | Path, model: Model, dtype: torch.dtype) -> Any:
+    """transformers' model with the weights that `model` was loaded from, on its device."""
+    import transformers
+
+    if not is_builtin(source):
+        folder = Files(source).folder
+        vision = hasattr(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False), "vision_config")
+        loader = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
+        return loader.from_pretrained(folder, dtype=dtype, use_safetensors=True, trust_remote_code=False).to(
+            model.device
+        )
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(BUILTIN[str(source)]))
+    with model.device:
+        oracle = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    for name, tensor in oracle.state_dict().items():
+        if name != "lm_head.weight" or not config.tie_word_embeddings:
+            tensor.copy_(random_tensor(str(source), name, tuple(tensor.shape), model.norm.offset, model.device))
+    return oracle
+
+
+def _picked(logits: Tensor, tokens: Tensor) -> Tensor:
+    return logits[0].float().log_softmax(1).gather(1, tokens[0, :, None])[:, 0].cpu()
+
+
+@torch.no_grad()
+def oracle_scores(oracle: Any, sequence: Sequence[int]) -> Tensor:
+    ids = torch.tensor([sequence], device=oracle.device)
+    return _picked(oracle(ids[:, :-1], use_cache=False).logits, ids[:, 1:])
+
+
+@torch.no_grad()
+def _oracle_decode(oracle: Any, sequence: Sequence[int], tokens: int) -> Tensor:
+    """The log-probs of the last `tokens`, one step at a time from a KV cache."""
+    ids, cache, first, logits = torch.tensor([sequence], device=oracle.device), None, 0, []
+    for stop in range(len(sequence) - tokens, len(sequence)):
+        output = oracle(ids[:, first:stop], past_key_values=cache, use_cache=True, logits_to_keep=1)
+        cache, first = output.past_key_values, stop
+        logits.append(output.logits)
+    return _picked(torch.cat(logits, 1), ids[:, -tokens:])
+
+
+def _distance(what: str, a: Sequence[Tensor], b: Sequence[Tensor]) -> Distance:
+    left, right = torch.cat(list(a)), torch.cat(list(b))
+    gaps = (left - right).abs()
+    return Distance(what, len(gaps), count_differing(left, right), float(gaps.mean()), float(gaps.max()))
+
+
+def distances(source: str | Path, model: Model, sequences: Sequence[Sequence[int]], tokens: int) -> Iterator[Distance]:
+    """Ours and transformers' own against transformers in float32, and its decode against its rescoring."""
+    sequences, dtype = [sequence[-LONGEST:] for sequence in sequences], str(model.dtype).removeprefix("torch.")
+    tokens = min(tokens, LONGEST - 1)
+    oracle = load_oracle(source, model, model.dtype)
+    theirs = exact = [oracle_scores(oracle, sequence) for sequence in sequences]
+    decoded = [_oracle_decode(oracle, sequence, tokens) for sequence in sequences]
+    if model.dtype != torch.float32:
+        del oracle
+        oracle = load_oracle(source, model, torch.float32)
+        exact = [oracle_scores(oracle, sequence) for sequence in sequences]
+    yield _distance(f"samebits {dtype} vs float32", model.logprobs(sequences), exact)
+    if model.dtype != torch.float32:
+        yield _distance(f"transformers {dtype} vs float32", theirs, exact)
+    yield _distance("transformers decode vs rescoring", decoded, [scores[-tokens:] for scores in theirs])

@@ -1,0 +1,103 @@
+"""The files of a checkpoint, in a folder or on the Hugging Face Hub. Only JSON and safetensors are read."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "tokenizer.model"]
+
+
+class CheckpointError(ValueError):
+    """The checkpoint is missing, damaged or of a kind that samebits cannot run."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a shard."""
+
+    shard: Path
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Files:
+    """From the Hub, the small files are fetched at once, and the weights only when `tensors` is called."""
+
+    def __init__(self, source: str | Path, revision: str | None = None, code: bool = False) -> None:
+        self.folder, self.repo = Path(source).expanduser(), None
+        if self.folder.is_file():
+            raise CheckpointError(f"{source} is a file; give the folder that holds config.json")
+        if not self.folder.is_dir():
+            self.repo = str(source)
+            self.folder = self._download([*_SMALL_FILES, *["*.py"] * code], revision)
+
+    def _download(self, patterns: list[str], revision: str | None) -> Path:
+        from huggingface_hub import snapshot_download
+
+        assert self.repo is not None
+        try:
+            return Path(snapshot_download(self.repo, revision=revision, allow_patterns=patterns))
+        except Exception as error:
+            reason = str(error).strip().split("\n")[0]
+            raise CheckpointError(
+                f"{self.repo} is not a folder, and could not be had from the Hub: {reason}"
+            ) from error
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).is_file()
+
+    def json(self, name: str) -> dict[str, Any]:
+        try:
+            value = json.loads((self.folder / name).read_bytes())
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"cannot read {self.folder / name}: {error}") from error
+        if not isinstance(value, dict):
+            raise CheckpointError(f"{self.folder / name} must hold a JSON object")
+        return value
+
+    def tensors(self) -> dict[str, Stored]:
+        """Every shard's header. Opening a shard checks its length."""
+        found: dict[str, Stored] = {}
+        for shard in self._shards():
+            try:
+                with safe_open(shard, "pt") as file:
+                    for name in file.keys():  # noqa: SIM118
+                        if name in found:
+                            raise CheckpointError(f"{name} is in both {found[name].shard.name} and {shard.name}")
+                        header = file.get_slice(name)
+                        found[name] = Stored(shard, tuple(header.get_shape()), header.get_dtype())
+            except (OSError, SafetensorError) as error:
+                raise CheckpointError(f"shard {shard} is missing, truncated or damaged: {error}") from error
+        return found
+
+    def _shards(self) -> list[Path]:
+        names = [_SINGLE]
+        if self.has(_INDEX) and not self.has(_SINGLE):
+            shard_of = self.json(_INDEX).get("weight_map")
+            if not isinstance(shard_of, dict):
+                raise CheckpointError(f"{self.folder / _INDEX} has no weight_map")
+            names = sorted({str(name) for name in shard_of.values()})
+            if outside := [name for name in names if Path(name).name != name]:
+                raise CheckpointError(f"{self.folder / _INDEX} names {outside[0]}, which is outside its folder")
+        if self.repo is not None:
+            self._download(names, revision=self.folder.name)  # a snapshot's folder is named for its commit
+        if names == [_SINGLE] and not self.has(_SINGLE):
+            raise CheckpointError(
+                f"{self.repo or self.folder} has no {_SINGLE} or {_INDEX}; pickled weights are never read"
+            )
+        return [self.folder / name for name in names]
+
+    def tokenizer(self, trust_remote_code: bool) -> Any:
+        if not any(map(self.has, _TOKENIZER_FILES)):
+            return None
+        from transformers import AutoTokenizer
+
+        try:
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=trust_remote_code)
+        except Exception as error:
+            raise CheckpointError(f"cannot load the tokenizer in {self.folder}: {error}") from error

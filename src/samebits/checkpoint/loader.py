@@ -1,0 +1,112 @@
+"""`samebits.load`."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from samebits.checkpoint import tensors
+from samebits.checkpoint.builtin import BUILTIN, random_tensor
+from samebits.checkpoint.files import CheckpointError, Files
+from samebits.models import FAMILIES, Family, Model
+from samebits.models.family import Config
+from samebits.numerics import Numerics
+
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+def load(
+    source: str | Path,
+    *,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | str | None = None,
+    numerics: Numerics | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> Model:
+    """Load a folder, a model on the Hugging Face Hub, or a built-in random model such as `tiny-m3`.
+
+    `device` defaults to the GPU if there is one. `dtype` defaults to the checkpoint's, except that a GPU runs a
+    float32 checkpoint in bfloat16. `trust_remote_code` lets a tokenizer run the checkpoint's own code.
+    """
+    place = _device(device)
+    files = None if is_builtin(source) else Files(source, revision, trust_remote_code)
+    options = BUILTIN[str(source)] if files is None else files.json("config.json")
+    family, config = configure(options)
+    precision = _dtype(dtype, options, place)
+
+    def build(where: torch.device | str) -> Model:
+        try:
+            with torch.device(where):
+                return family.build(config, precision)
+        except ValueError as error:
+            raise CheckpointError(f"config.json: {error}") from error
+
+    build("meta")  # a config that cannot run is refused before its weights are fetched
+    if files is None:
+        model = build(place)
+        for name, slot in model.slots(family.spellings[-1].packing).items():
+            slot.fill(random_tensor(str(source), name, slot.shape, model.norm.offset, place))
+    else:
+        tokenizer, stored = files.tokenizer(trust_remote_code), files.tensors()
+        # A stored head is used even if the config ties it, as it may have been trained apart.
+        config.tie_word_embeddings &= not any(name.endswith("lm_head.weight") for name in stored)
+        spelling = tensors.match(build("meta"), family, stored)
+        model = build(place)
+        tensors.read(tensors.spelled(model, spelling), stored)
+        model.tokenizer = tokenizer
+    model.stop_tokens = _stop_tokens(files, options, model.tokenizer)
+    model.numerics = numerics or Numerics()
+    return model
+
+
+def is_builtin(source: str | Path) -> bool:
+    return str(source) in BUILTIN and not (Path(source) / "config.json").exists()
+
+
+def configure(options: dict[str, Any]) -> tuple[Family, Config]:
+    """The family and text config for the contents of a config.json."""
+    model_type, architectures = options.get("model_type"), options.get("architectures") or []
+    family = FAMILIES.get(str(model_type))
+    if family is None or (architectures and architectures[0] not in family.architectures):
+        known = ", ".join(dict.fromkeys(each.architectures[0] for each in FAMILIES.values()))
+        named = f"{architectures[0]} " if architectures else ""
+        raise CheckpointError(f"unknown architecture {named}(model_type {model_type!r}); supported: {known}")
+    if options.get("quantization_config") or (options.get("text_config") or {}).get("quantization_config"):
+        raise CheckpointError("config.json has a quantization_config; quantized checkpoints are not supported")
+    try:
+        return family, family.configure(copy.deepcopy(options))
+    except Exception as error:  # transformers' validators raise types of their own
+        raise CheckpointError(f"config.json: {' '.join(str(error).split())}") from error
+
+
+def _device(device: torch.device | str | None) -> torch.device:
+    try:
+        place = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
+    except RuntimeError as error:
+        raise ValueError(f"device must be cpu, cuda or cuda:N, not {device!r}") from error
+    if place.type not in ("cpu", "cuda", "meta"):
+        raise ValueError(f"device must be cpu, cuda or cuda:N, not {device!r}")
+    if place.type == "cuda" and (place.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device {place} is not available: PyTorch sees {torch.cuda.device_count()} GPUs")
+    return place
+
+
+def _dtype(dtype: torch.dtype | str | None, options: dict[str, Any], device: torch.device) -> torch.dtype:
+    if dtype is None:
+        stored = _DTYPES.get(str(options.get("dtype") or options.get("torch_dtype")), torch.bfloat16)
+        return torch.bfloat16 if stored == torch.float32 and device.type != "cpu" else stored
+    chosen = _DTYPES.get(str(dtype).removeprefix("torch."))
+    if chosen is None:
+        raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype}")
+    if chosen == torch.float32 and device.type != "cpu":
+        raise ValueError("float32 runs on CPU only: the GPU kernels take bfloat16 or float16")
+    return chosen
+
+
+def _stop_tokens(files: Files | None, options: dict[str, Any], tokenizer: Any) -> frozenset[int]:
+    generation = files.json("generation_config.json") if files and files.has("generation_config.json") else {}
+    named = [each.get("eos_token_id") for each in (generation, options, options.get("text_config") or {})]
+    found = next((ids for ids in (*named, getattr(tokenizer, "eos_token_id", None)) if ids is not None), [])
+    return frozenset(found if isinstance(found, list) else [found])

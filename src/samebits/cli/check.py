@@ -1,0 +1,50 @@
+"""`samebits check`."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from samebits.check.oracle import distances
+from samebits.check.paths import Comparison, default_context
+from samebits.checkpoint import load
+from samebits.cli.options import Device, Dtype, Source, Trust
+
+
+class Oracle(StrEnum):
+    transformers = "transformers"
+
+
+def check(
+    source: Source,
+    context: Annotated[
+        int | None,
+        typer.Option(help="Tokens in the longest prompt.", show_default="enough for an indexer to drop keys"),
+    ] = None,
+    tokens: Annotated[int, typer.Option(help="Tokens sampled after each prompt.")] = 16,
+    seed: Annotated[int, typer.Option(help="For the prompts and the sampling.")] = 0,
+    against: Annotated[Oracle | None, typer.Option(help="Also measure the distance from this library.")] = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Compare log-probs across paths and batchings. Exits with 1 if a bit differs."""
+    model = load(source, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
+    context = default_context(model, tokens) if context is None else context
+    comparison = Comparison(model, context, tokens, seed)
+    print(f"{source}: {str(model.dtype).removeprefix('torch.')} on {model.device}, prompts of up to {context} tokens\n")
+    print(f"{'Against each decoded alone':<28}{'':<32}{'compared':>9}{'differ':>9}")
+    failed = False
+    for row in comparison.rows():
+        print(f"{row.path:<28}{row.note:<32}{row.compared:>9}{row.differing:>9}", flush=True)
+        if row.differing:
+            failed = True
+            print(f"  first differs at {row.culprit}")
+    if against is not None:
+        print(
+            f"\n{'Log-probs; float32 is by transformers':<38}{'mean gap':>11}{'largest':>11}{'compared':>9}{'differ':>9}"
+        )
+        for gap in distances(source, model, comparison.sequences, tokens):
+            print(f"{gap.what:<38}{gap.mean:>11.1e}{gap.largest:>11.1e}{gap.compared:>9}{gap.differing:>9}", flush=True)
+    print("\nFAILED: bits differ." if failed else "\nOK: no bit differs between samebits' paths.")
+    raise typer.Exit(int(failed))

@@ -1,0 +1,223 @@
+"""`samebits.Engine`: takes requests from any thread, and runs steps until they are done."""
+
+import asyncio
+import contextlib
+import secrets
+import threading
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from samebits import ops
+from samebits.chat.prompt import Prompt, Tools, encode
+from samebits.engine.forward import Forward
+from samebits.engine.pool import Pool
+from samebits.engine.progress import Tally
+from samebits.engine.request import Delta, Request, Rollout, noise_keys
+from samebits.engine.sampler import complete_step
+from samebits.engine.sampling import Sampling
+from samebits.engine.scheduler import Scheduler
+from samebits.engine.sizing import Sizing
+from samebits.models.model import Model, batch_tokens
+
+
+@dataclass(frozen=True)
+class Stats:
+    running: int
+    waiting: int
+    cache_tokens: int
+    cache_bytes: int
+    pages_in_use: int
+    steps: int
+    preemptions: int
+    graph_replays: int
+
+
+class Engine:
+    """Samples rollouts, with continuous batching over a paged cache. No argument changes a token or a log-prob.
+
+    `max_batch_tokens` bounds the rows of a step (8,192 on a GPU, 1,024 on CPU), and `max_running` its sequences.
+    The pool holds `cache_tokens`; by default, as many as fit in `memory_share` of the free GPU memory, or in 1 GiB on
+    CPU. `graphs` runs decode steps on a GPU as CUDA graphs.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        max_batch_tokens: int | None = None,
+        max_running: int = 256,
+        cache_tokens: int | None = None,
+        memory_share: float = 0.5,
+        prefix_cache: bool = True,
+        graphs: bool = True,
+    ) -> None:
+        device, rows = model.device, batch_tokens(max_batch_tokens, model.device, "max_batch_tokens")
+        sizing = Sizing(model.states, ops.page_size(device), batch_tokens(max_running, device, "max_running"), rows)
+        tokens = sizing.choose_tokens(cache_tokens, memory_share, model.max_length, device)
+        self.model = model
+        self._pool = Pool(sizing, tokens, device, prefix_cache)
+        self._scheduler = Scheduler(self._pool, rows, max_running)
+        self._forward = Forward(model, self._pool, graphs and device.type == "cuda")
+        self._steps = 0
+        # Any thread may leave an order for the scheduler, which belongs to whoever holds the lock.
+        self._orders: deque[Callable[[], None]] = deque()
+        self._lock = threading.Lock()
+        self._background = ThreadPoolExecutor(1, "samebits")
+
+    def generate(
+        self,
+        prompts: Iterable[Prompt],
+        sampling: Sampling | Sequence[Sampling] | None = None,
+        *,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        progress: bool = True,
+    ) -> list[Rollout]:
+        """`n` rollouts for each prompt, prompt-major. If any prompt is refused, none is run.
+
+        A prompt is a string, a list of chat messages or a list of token ids. `progress` shows a bar on a terminal.
+        """
+        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+        settings = list(sampling) if isinstance(sampling, Sequence) else [sampling or Sampling()] * len(prompts)
+        if len(settings) != len(prompts):
+            raise ValueError(f"got {len(settings)} Sampling settings for {len(prompts)} prompts")
+        tally = Tally()
+        requests = [
+            request
+            for i, (prompt, setting) in enumerate(zip(prompts, settings, strict=True))
+            for request in self._requests(prompt, setting, f"prompt {i}", tools, chat_template_kwargs, tally.add)
+        ]
+        self._orders.append(partial(self._scheduler.add, requests))
+        try:
+            with tally.bar(len(requests), progress) as redraw:
+                while tally.finished < len(requests) and tally.error is None:
+                    self._step()
+                    redraw()
+        finally:
+            self._abort(requests)
+        if tally.error is not None:
+            raise tally.error
+        return [request.outcome for request in requests if isinstance(request.outcome, Rollout)]
+
+    async def stream(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        *,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[Delta, None]:
+        """Join the running batch, and yield tokens as they come. Closing or cancelling aborts the request."""
+        loop = asyncio.get_running_loop()
+        queue: asyncio.Queue[Delta | Exception] = asyncio.Queue()
+
+        def deliver(item: Delta | Exception) -> None:
+            with contextlib.suppress(RuntimeError):  # the caller's loop has closed
+                loop.call_soon_threadsafe(queue.put_nowait, item)
+
+        requests = self._requests(prompt, sampling or Sampling(), "the prompt", tools, chat_template_kwargs, deliver)
+        self._orders.append(partial(self._scheduler.add, requests))
+        self._background.submit(self._drain)
+        try:
+            unfinished = len(requests)
+            while unfinished:
+                item = await queue.get()
+                if isinstance(item, Exception):
+                    raise item
+                unfinished -= item.rollout is not None
+                yield item
+        finally:
+            self._abort(requests)
+
+    async def sample(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        *,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Rollout]:
+        """Join the running batch, and return the `n` rollouts of one prompt. Cancelling aborts the request."""
+        deltas = self.stream(prompt, sampling, tools=tools, chat_template_kwargs=chat_template_kwargs)
+        return sorted([delta.rollout async for delta in deltas if delta.rollout], key=lambda rollout: rollout.index)
+
+    def abort(self) -> None:
+        """End every request now in the engine. Each returns what it has, with `finish_reason="abort"`."""
+        self._orders.append(self._scheduler.abort)
+
+    @property
+    def stats(self) -> Stats:
+        scheduler, pool = self._scheduler, self._pool
+        return Stats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            cache_tokens=pool.tokens,
+            cache_bytes=pool.bytes,
+            pages_in_use=sum(pages.count - pages.available for pages in pool.pages.values()),
+            steps=self._steps,
+            preemptions=scheduler.preemptions,
+            graph_replays=self._forward.replays,
+        )
+
+    def _requests(
+        self,
+        prompt: Prompt,
+        sampling: Sampling,
+        what: str,
+        tools: Tools | None,
+        template: Mapping[str, Any] | None,
+        deliver: Callable[[Delta | Exception], None],
+    ) -> list[Request]:
+        model = self.model
+        if not isinstance(sampling, Sampling):
+            raise ValueError(f"sampling must be a samebits.Sampling, not {type(sampling).__name__}")
+        ids = encode(model, prompt, what, tools, template)
+        if sampling.stop and model.tokenizer is None:
+            raise ValueError("stop strings need a tokenizer, and this model has none; give stop_token_ids")
+        if sampling.stop_token_ids:
+            model.check_tokens(sampling.stop_token_ids, "stop_token_ids")
+        if sampling.max_tokens and len(ids) == model.max_length:
+            raise ValueError(f"{what} is too long: its {len(ids)} tokens fill the model's context")
+        # Cutting a rollout short here would make it depend on the size of the pool.
+        if min(len(ids) + sampling.max_tokens, model.max_length) > self._pool.tokens:
+            raise ValueError(
+                f"{what} is too long for the pool: {len(ids)} tokens and max_tokens={sampling.max_tokens} "
+                f"do not fit in cache_tokens={self._pool.tokens}"
+            )
+        seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
+        keys = noise_keys(seed, ids, sampling.n)
+        return [Request(model, ids, sampling, seed, index, key, deliver) for index, key in enumerate(keys)]
+
+    def _abort(self, requests: Iterable[Request]) -> None:
+        if unfinished := [request for request in requests if request.outcome is None]:
+            self._orders.append(partial(self._scheduler.abort, unfinished))
+            self._background.submit(self._drain)
+
+    def _drain(self) -> None:
+        while self._orders or self._scheduler.running or self._scheduler.waiting:
+            self._step()
+
+    def _step(self) -> None:
+        """Run one step, unless another thread is doing so."""
+        if not self._lock.acquire(timeout=0.01):
+            return
+        try:
+            while self._orders:
+                self._orders.popleft()()
+            with torch.inference_mode(), torch.autocast("cpu", enabled=False):
+                if work := self._scheduler.schedule():
+                    complete_step(self.model.head.weight, self._forward(work), work)
+                    self._scheduler.advance(work)
+                    self._steps += 1
+        except BaseException as error:
+            self._scheduler.fail(error if isinstance(error, Exception) else RuntimeError("the step was interrupted"))
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            self._lock.release()

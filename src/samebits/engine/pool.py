@@ -1,0 +1,110 @@
+"""The paged pool that holds all the state that layers declare, and the prefix cache in it."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from samebits.engine.pages import Pages
+from samebits.engine.request import Request
+from samebits.engine.sizing import Sizing
+from samebits.layers.batch import Window
+
+
+@dataclass
+class Lease:
+    """One request's pages. For each window, the entries of `tables` before `dropped` are stale."""
+
+    tables: dict[Window, "array[int]"]
+    dropped: dict[Window, int]
+    published: int = 0
+
+
+class Pool:
+    def __init__(self, sizing: Sizing, tokens: int, device: torch.device, prefix_cache: bool) -> None:
+        self.page, self.prefix_cache = sizing.page, prefix_cache
+        self.tokens = sizing.pages(None, tokens) * self.page
+        self.bytes = sizing.bytes(tokens)
+        self.pages = {state.window: Pages(sizing.pages(state.window, tokens)) for state in sizing.states}
+        self.cache = {
+            state: state.allocate(self.pages[state.window].count * self.page, device) for state in sizing.states
+        }
+        self.leases: dict[Request, Lease] = {}
+
+    def reset(self) -> None:
+        self.pages = {window: Pages(pages.count) for window, pages in self.pages.items()}
+        self.leases.clear()
+
+    def _first_needed(self, window: Window, position: int) -> int:
+        """The first page that a query at `position` reads."""
+        return 0 if window is None else max(0, position - window + 1) // self.page
+
+    def _digest(self, request: Request, pages: int) -> list[bytes]:
+        digests = request.digests
+        for i in range(len(digests), pages):
+            chain = (digests[-1] if digests else b"") + request.tokens[i * self.page : (i + 1) * self.page].tobytes()
+            digests.append(hashlib.blake2b(chain, digest_size=16).digest())
+        return digests[:pages]
+
+    def _longest_hit(self, digests: Sequence[bytes]) -> int:
+        """The last page boundary at which every window still has all the pages that it reads."""
+        best, present_from = 0, dict.fromkeys(self.pages, 0)
+        for end, digest in enumerate(digests, 1):
+            for window, pages in self.pages.items():
+                if digest not in pages.by_digest:
+                    present_from[window] = end
+            if present_from.get(None):
+                break
+            if all(first <= self._first_needed(window, end * self.page) for window, first in present_from.items()):
+                best = end
+        return best
+
+    def open(self, request: Request) -> None:
+        """Start a lease with the cached prefix. A position whose logits are wanted is always computed."""
+        reusable = request.unscored.start if request.unscored else len(request.tokens) - 1
+        digests = self._digest(request, reusable // self.page) if self.prefix_cache else []
+        hit = self._longest_hit(digests)
+        request.computed = hit * self.page
+        lease = self.leases[request] = Lease({}, {}, published=hit)
+        for window, pages in self.pages.items():
+            first = lease.dropped[window] = self._first_needed(window, request.computed)
+            lease.tables[window] = array("i", [0] * first + [pages.share(digest) for digest in digests[first:hit]])
+
+    def room(self, request: Request, window: Window) -> int:
+        """The position up to which the request's state for `window` could grow now."""
+        return (len(self.leases[request].tables[window]) + self.pages[window].available) * self.page
+
+    def grow(self, request: Request, stop: int) -> None:
+        """Take pages for the positions before `stop`, which the coming step computes.
+
+        Full pages are published at once. A layer writes all keys before it reads any, so even a request in the same
+        step may use them.
+        """
+        lease = self.leases[request]
+        for window, table in lease.tables.items():
+            while len(table) * self.page < stop:
+                table.append(self.pages[window].take())
+        if self.prefix_cache and lease.published < stop // self.page:
+            digests = self._digest(request, stop // self.page)
+            for window, table in lease.tables.items():
+                for i in range(lease.published, len(digests)):
+                    self.pages[window].publish(table[i], digests[i])
+            lease.published = len(digests)
+
+    def slide(self, request: Request) -> None:
+        """Let go of the pages that have left their window."""
+        lease = self.leases[request]
+        for window, table in lease.tables.items():
+            while lease.dropped[window] < self._first_needed(window, request.computed):
+                self.pages[window].release(table[lease.dropped[window]])
+                lease.dropped[window] += 1
+
+    def close(self, request: Request) -> None:
+        """The last pages go idle first, so they are evicted first and a prefix outlives its continuations."""
+        lease = self.leases.pop(request)
+        for window, table in lease.tables.items():
+            for page in reversed(table[lease.dropped[window] :]):
+                self.pages[window].release(page)
+        request.computed = 0

@@ -1,0 +1,140 @@
+"""One sequence on its way through the engine, and what its caller gets."""
+
+import hashlib
+import math
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from samebits.chat.text import TextStream
+from samebits.engine.sampling import Sampling
+from samebits.models import Model
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+@dataclass(frozen=True, eq=False)
+class Rollout:
+    prompt_ids: list[int]
+    token_ids: list[int]  # with the stop token, or the tokens of the stop string
+    logprobs: Tensor  # fp32, on the CPU, one for each of `token_ids`
+    text: str  # without either; empty if the model has no tokenizer
+    finish_reason: FinishReason
+    cached_tokens: int  # of the prompt, found in the prefix cache
+    version: int  # of the weights; 0 is the checkpoint as loaded
+    seed: int
+    index: int  # within `Sampling.n`
+    temperature: float  # of the log-probs
+    top_logprobs: list[dict[int, float]] | None  # for each token, best first
+    prompt_logprobs: Tensor | None  # one shorter than the prompt
+
+
+@dataclass(frozen=True, eq=False)
+class Delta:
+    """What a step added to sample `index`. Its last delta carries the whole rollout."""
+
+    index: int
+    token_ids: list[int]
+    logprobs: list[float]
+    top_logprobs: list[dict[int, float]]
+    text: str
+    rollout: Rollout | None
+
+
+def noise_keys(seed: int, prompt_ids: list[int], n: int) -> list[int]:
+    prompt = hashlib.blake2b(array("i", prompt_ids)).digest()
+    digests = (hashlib.blake2b(f"{seed},{index}".encode() + prompt, digest_size=8).digest() for index in range(n))
+    return [int.from_bytes(digest, "little", signed=True) for digest in digests]
+
+
+class Request:
+    """`deliver` is called with each `Delta`, or with the error that ended the request."""
+
+    def __init__(
+        self,
+        model: Model,
+        prompt_ids: list[int],
+        sampling: Sampling,
+        seed: int,
+        index: int,
+        key: int,
+        deliver: Callable[[Delta | Exception], None],
+    ) -> None:
+        self.prompt_ids, self.sampling, self.seed, self.index, self.key = prompt_ids, sampling, seed, index, key
+        self.deliver = deliver
+        self.tokens = array("i", prompt_ids)
+        self.longest = min(len(prompt_ids) + sampling.max_tokens, model.max_length)
+        self.stop_tokens = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else model.stop_tokens)}
+        self.computed = 0  # positions whose keys are in the pool
+        self.digests: list[bytes] = []  # of the tokens up to the end of each full page
+        self.cached_tokens: int | None = None
+        self.logprobs: list[float] = []
+        self.top_logprobs: list[dict[int, float]] = []
+        self.prompt_logprobs: list[float] = []
+        self.outcome: Rollout | Exception | None = None
+        self._stream = None if model.tokenizer is None else TextStream(model.tokenizer, prompt_ids, sampling.stop)
+        self._pieces: list[str] = []
+
+    @property
+    def unscored(self) -> range:
+        """The prompt's positions from which a log-prob is still wanted."""
+        return range(len(self.prompt_logprobs), len(self.prompt_ids) - 1 if self.sampling.prompt_logprobs else 0)
+
+    def append(self, token: int, logprob: float, top: dict[int, float]) -> None:
+        if math.isnan(logprob):
+            self.fail(FloatingPointError(f"the model's logits for position {len(self.tokens)} are not finite"))
+            return
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        tops = [top] if self.sampling.top_logprobs else []
+        self.top_logprobs += tops
+        stopped, text = token in self.stop_tokens, ""
+        if self._stream is not None and not stopped:
+            text = self._stream.push(token)
+            stopped = self._stream.stopped
+        full = len(self.tokens) >= self.longest
+        self._emit([token], [logprob], tops, text, "stop" if stopped else "length" if full else None)
+
+    def finish(self, reason: FinishReason) -> None:
+        self._emit([], [], [], "", reason)
+
+    def fail(self, error: Exception) -> None:
+        self.outcome = error
+        self.deliver(error)
+
+    def _emit(
+        self,
+        tokens: list[int],
+        logprobs: list[float],
+        tops: list[dict[int, float]],
+        text: str,
+        reason: FinishReason | None,
+    ) -> None:
+        if reason and self._stream is not None:
+            text += self._stream.flush()
+        self._pieces.append(text)
+        self.outcome = rollout = self._rollout(reason) if reason else None
+        self.deliver(Delta(self.index, tokens, logprobs, tops, text, rollout))
+
+    def _rollout(self, reason: FinishReason) -> Rollout:
+        sampling = self.sampling
+        return Rollout(
+            prompt_ids=list(self.prompt_ids),
+            token_ids=self.tokens[len(self.prompt_ids) :].tolist(),
+            logprobs=torch.tensor(self.logprobs, dtype=torch.float32),
+            text="".join(self._pieces),
+            finish_reason=reason,
+            cached_tokens=self.cached_tokens or 0,
+            version=0,
+            seed=self.seed,
+            index=self.index,
+            temperature=sampling.scoring_temperature,
+            top_logprobs=self.top_logprobs if sampling.top_logprobs else None,
+            prompt_logprobs=torch.tensor(self.prompt_logprobs, dtype=torch.float32)
+            if sampling.prompt_logprobs
+            else None,
+        )

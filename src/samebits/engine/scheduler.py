@@ -1,0 +1,92 @@
+"""Which positions of which requests go into the next step."""
+
+from collections import deque
+from collections.abc import Iterable
+
+from samebits.engine.pool import Pool
+from samebits.engine.request import Request
+
+Work = list[tuple[Request, range]]
+
+
+class Scheduler:
+    """Oldest first. When pages run out, the youngest running request gives up its own and later starts again.
+
+    A request is admitted only when all older ones have had their fill of the step, so a long prompt is the youngest
+    while it is prefilled, and never stalls a decode.
+    """
+
+    def __init__(self, pool: Pool, max_batch_tokens: int, max_running: int) -> None:
+        self.pool, self.max_batch_tokens, self.max_running = pool, max_batch_tokens, max_running
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []
+        self.preemptions = 0
+
+    def add(self, requests: Iterable[Request]) -> None:
+        self.waiting.extend(requests)
+
+    def schedule(self) -> Work:
+        work: Work = []
+        budget, preempted = self.max_batch_tokens, self.preemptions
+        while budget and (len(work) < len(self.running) or (preempted == self.preemptions and self._admit())):
+            request = self.running[len(work)]
+            room = min(self.pool.room(request, window) for window in self.pool.pages)
+            span = range(request.computed, min(len(request.tokens), request.computed + budget, room))
+            if span:
+                self.pool.grow(request, span.stop)
+                work.append((request, span))
+                budget -= len(span)
+            else:
+                self._preempt()
+        return work
+
+    def _admit(self) -> bool:
+        if not self.waiting or len(self.running) >= self.max_running:
+            return False
+        request = self.waiting[0]
+        self.pool.open(request)
+        # A prompt that cannot be finished would only be pre-empted. Windows free their pages on the way.
+        if any(
+            self.pool.room(request, window) < (len(request.tokens) if window is None else request.computed + 1)
+            for window in self.pool.pages
+        ):
+            self.pool.close(request)
+            return False
+        if request.cached_tokens is None:
+            request.cached_tokens = request.computed
+        self.running.append(self.waiting.popleft())
+        return True
+
+    def _preempt(self) -> None:
+        request = self.running.pop()
+        self.pool.close(request)
+        self.waiting.appendleft(request)
+        self.preemptions += 1
+
+    def advance(self, work: Work) -> None:
+        for request, span in work:
+            request.computed = span.stop
+            self.pool.slide(request)
+        self._retire()
+
+    def abort(self, requests: Iterable[Request] | None = None) -> None:
+        """End these requests, or all."""
+        for request in [*self.running, *self.waiting] if requests is None else requests:
+            if request.outcome is None:
+                request.finish("abort")
+        self.waiting = deque(request for request in self.waiting if request.outcome is None)
+        self._retire()
+
+    def fail(self, error: Exception) -> None:
+        """After a step that broke off, pages may be published but unwritten, so nothing in the pool is kept."""
+        failed, self.running = self.running, []
+        self.pool.reset()
+        for request in failed:
+            if request.outcome is None:
+                request.fail(error)
+
+    def _retire(self) -> None:
+        for request in self.running:
+            if request.outcome is not None:
+                self.pool.close(request)
+        self.running = [request for request in self.running if request.outcome is None]

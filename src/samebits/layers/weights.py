@@ -1,0 +1,48 @@
+"""How a module says which checkpoint tensors it takes, and where they go."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class Packing(NamedTuple):
+    """Which matrices a checkpoint stores together."""
+
+    experts: bool = False  # all routed experts as `gate_up_proj` and `down_proj`
+    gate_up: bool = False  # an MLP's gate and up as `gate_up_proj.weight`
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place for one checkpoint tensor: views of a module's weights, each with its index into that tensor."""
+
+    shape: tuple[int, ...]
+    parts: Sequence[tuple[Tensor, Any]]
+
+    @classmethod
+    def whole(cls, view: Tensor) -> "Slot":
+        return cls(tuple(view.shape), [(view, ...)])
+
+    def fill(self, tensor: Tensor) -> None:
+        for view, index in self.parts:
+            view.copy_(tensor[index])
+
+
+class Op(nn.Module):
+    """A module that runs one op. `samebits check` watches these, and reports them by `name`."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
+    def slots(self, packing: Packing) -> dict[str, Slot]:
+        """By their names in transformers. Submodules list their own."""
+        return {}
+
+
+def frozen(*shape: int, dtype: torch.dtype) -> nn.Parameter:
+    """An unfilled weight on the default device."""
+    return nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad=False)

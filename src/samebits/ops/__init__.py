@@ -1,0 +1,38 @@
+"""The ops. A row's result never depends on the other rows of the call.
+
+Each module holds an op's contract and its PyTorch reference, which runs on CPU tensors. `kernels/` holds the Triton
+kernels, which run on GPU tensors.
+"""
+
+from samebits.ops.attend import attention, block_sparse_attention
+from samebits.ops.gumbel import Filters, sample
+from samebits.ops.index import block_scores
+from samebits.ops.matmul import Gate, linear
+from samebits.ops.moe import experts
+from samebits.ops.norm import add_norm
+from samebits.ops.paging import Paging, page_size
+from samebits.ops.rope import Heads, norm_rope_store
+from samebits.ops.routing import Routing, route
+from samebits.ops.select import topk
+from samebits.ops.softmax import linear_logprobs, logprobs
+
+__all__ = [
+    "Filters",
+    "Gate",
+    "Heads",
+    "Paging",
+    "Routing",
+    "add_norm",
+    "attention",
+    "block_scores",
+    "block_sparse_attention",
+    "experts",
+    "linear",
+    "linear_logprobs",
+    "logprobs",
+    "norm_rope_store",
+    "page_size",
+    "route",
+    "sample",
+    "topk",
+]

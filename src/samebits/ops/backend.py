@@ -1,0 +1,47 @@
+"""How an op picks between its two bodies, and refuses arguments that break its contract."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+def runs_kernels(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
+def with_kernel(launcher: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Pair a PyTorch reference with the launcher `module.function` in `ops/kernels`, which takes the same arguments.
+
+    The device of the first argument picks. Triton is imported on the first GPU call, so CPUs need none.
+    """
+    module, name = launcher.split(".")
+
+    @functools.cache
+    def kernel() -> Callable[..., Any]:
+        return getattr(importlib.import_module(f"samebits.ops.kernels.{module}"), name)
+
+    def pair(reference: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(reference)
+        def body(*args: P.args, **kwargs: P.kwargs) -> R:
+            first = args[0]
+            assert isinstance(first, Tensor)
+            if not runs_kernels(first.device):
+                return reference(*args, **kwargs)
+            with torch.cuda.device(first.get_device()):
+                return kernel()(*args, **kwargs)
+
+        return body
+
+    return pair

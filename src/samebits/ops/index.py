@@ -1,0 +1,37 @@
+"""MiniMax-M3's indexer scores: how well each block of keys matches a query."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from samebits.ops import fixed
+from samebits.ops.backend import require, with_kernel
+from samebits.ops.paging import Paging
+
+
+def block_scores(q: Tensor, k: Tensor, paging: Paging, block: int, local: int) -> tuple[Tensor, Tensor]:
+    """The largest `q . k` over the visible keys of each block, for `q [rows, heads, width]` and `k [1, slots, width]`.
+
+    The `local` blocks that end with the query's own score infinity. Returns fp32 scores `[rows, heads, blocks]` and
+    int32 `[rows]`, the number of blocks that each row sees: `topk`'s arguments. Scores past those are undefined.
+    """
+    require(q.ndim == 3 and len(q) == len(paging.positions), "q must be [rows, heads, width]")
+    require(k.ndim == 3 and k.shape[::2] == (1, q.shape[2]) and k.dtype == q.dtype, "k must be [1, slots, width]")
+    require(block > 0 and local >= 0, "block must be positive, and local not negative")
+    return _block_scores(q, k, paging, block, local)
+
+
+@with_kernel("index.block_scores")
+def _block_scores(q: Tensor, k: Tensor, paging: Paging, block: int, local: int) -> tuple[Tensor, Tensor]:
+    heads, blocks = q.shape[1], -(-paging.longest // block)
+    tokens = max(1, fixed.ROWS // heads)
+    scores = torch.empty(len(q), heads, blocks, dtype=torch.float32)
+    for tiles in fixed.query_tiles(paging, tokens, math.lcm(block, fixed.COLUMNS), None):
+        queries = F.pad(q[tiles.rows].float().flatten(1, 2), (0, 0, 0, -tokens * heads % fixed.ROWS))
+        products = torch.bmm(queries, tiles.gather(k)[:, 0].mT)[:, : tokens * heads].unflatten(1, (tokens, heads))
+        best = products.where(tiles.visible()[:, :, None], -math.inf).unflatten(3, (-1, block)).amax(4)[..., :blocks]
+        scores[tiles.rows, :, : best.shape[3]] = best
+    lengths = paging.positions // block + 1
+    return scores.masked_fill_(torch.arange(blocks) >= lengths[:, None, None] - local, math.inf), lengths

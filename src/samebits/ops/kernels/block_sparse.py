@@ -1,0 +1,263 @@
+"""Block-sparse attention. There is a partial for each *entry*: one block picked by one query for one KV head.
+
+An entry is known by its *reach*, the cache row of the last key that it sees. Prefill sorts entries by reach, so that a
+block is read once for many queries. Decode gives each entry a program. Both compute the same partials.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from samebits.ops.kernels.launch import aligned, begin, cdiv, half_precision, launch, power_of_2, program
+from samebits.ops.kernels.paged import Places, check_key_tile, key_tile, places, slot_of
+from samebits.ops.kernels.partials import absorb, empty, finish, merge, score_scale, scratch
+from samebits.ops.paging import Paging
+
+UNUSED = tl.constexpr(2**31 - 1)  # the reach of a -1 pick
+
+
+class Tiles(NamedTuple):
+    entries: int  # for each program; with more than 1 they are sorted
+    rows: int  # (entry, head) pairs in a tile
+    warps: int
+    stages: int
+
+
+TILINGS = (Tiles(1, 16, 4, 1), Tiles(128, 64, 4, 3))
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    picks: Tensor,
+    paging: Paging,
+    block: int,
+    tiles: Tiles | None = None,
+    ones: bool = True,
+    prefetch: bool = False,
+    store: str = ".cs",
+) -> Tensor:
+    q, k, v, picks = half_precision(q), half_precision(k), half_precision(v), aligned(picks)
+    group, width, count = q.shape[1] // len(k), q.shape[2], picks.shape[2]
+    check_key_tile(paging, block, width)
+    tiles = tiles or TILINGS[0 if paging.one_row_each or len(q) <= 64 else 1]
+    out = torch.empty_like(q)
+    partials, sums = scratch(q, count)
+    shapes = {"HEADS": len(k), "COUNT": count, "BLOCK": block}
+    sizes = {
+        "GROUP": group,
+        "WIDTH": width,
+        "ROWS": max(tiles.rows, power_of_2(group)),
+        "warps": tiles.warps,
+        "ONES": ones,
+    }
+    for low in range(0, len(q), len(partials)):
+        rows = slice(low, low + len(partials))
+        entries = picks[rows].numel()
+        operands = (q[rows], k, v, partials, sums, score_scale(width))
+        where = (picks, places(paging), low, k.shape[1])
+        if tiles.entries == 1:
+            launch(_attend_one, (entries,), *operands, *where, **shapes, **sizes)
+        else:
+            reaches = picks.new_empty(entries)
+            launch(_list_reaches, (cdiv(entries, 512),), reaches, entries, *where, **shapes, LANES=512)
+            launch(
+                _attend_sorted,
+                (cdiv(entries, tiles.entries),),
+                *(*operands, *reaches.sort(), entries),
+                COUNT=count,
+                BLOCK=block,
+                ENTRIES=tiles.entries,
+                PREFETCH=prefetch,
+                STORE=store,
+                stages=tiles.stages,
+                **sizes,
+            )
+        merge(partials, sums, out[rows], group)
+    return out
+
+
+@triton.jit
+def _reach(
+    entry: tl.tensor,
+    picks: tl.tensor,
+    at: Places,
+    low: tl.tensor,
+    slots: tl.tensor,
+    HEADS: tl.constexpr,
+    COUNT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    row = low + entry // (HEADS * COUNT)
+    pick = tl.load(picks + low.to(tl.int64) * (HEADS * COUNT) + entry)
+    last = tl.minimum(tl.maximum(pick, 0) * BLOCK + BLOCK - 1, tl.load(at.positions + row))
+    reach = entry // COUNT % HEADS * slots + slot_of(at, tl.load(at.sequences + row), last)
+    return tl.where(pick < 0, UNUSED, reach)
+
+
+@triton.jit(do_not_specialize=["entries", "low"])
+def _list_reaches(
+    reaches: tl.tensor,
+    entries: tl.tensor,
+    picks: tl.tensor,
+    at: Places,
+    low: tl.tensor,
+    slots: tl.tensor,
+    HEADS: tl.constexpr,
+    COUNT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    begin()
+    entry = tl.program_id(0) * LANES + tl.arange(0, LANES)
+    reach = _reach(tl.minimum(entry, entries - 1), picks, at, low, slots, HEADS, COUNT, BLOCK)
+    tl.store(reaches + entry, reach, mask=entry < entries)
+
+
+@triton.jit
+def _queries(
+    q: tl.tensor, entry: tl.tensor, live: tl.tensor, COUNT: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    source = (entry // COUNT * GROUP + tl.arange(0, live.shape[0]) % GROUP).to(tl.int64)
+    return tl.load(q + source[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], mask=live[:, None], other=0.0)
+
+
+@triton.jit
+def _write_partials(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    partials: tl.tensor,
+    sums: tl.tensor,
+    scale: tl.tensor,
+    entry: tl.tensor,
+    reach: tl.tensor,
+    live: tl.tensor,
+    STORE: tl.constexpr,
+    GROUP: tl.constexpr,
+    ONES: tl.constexpr,
+) -> None:
+    """One tile, whose rows are the heads of one entry after another."""
+    ROWS: tl.constexpr = live.shape[0]
+    BLOCK: tl.constexpr = keys.shape[0]
+    WIDTH: tl.constexpr = keys.shape[1]
+    heads, channels = tl.arange(0, ROWS) % GROUP, tl.arange(0, WIDTH)[None, :]
+    target = (entry * GROUP + heads).to(tl.int64)
+    visible = tl.arange(0, BLOCK)[None, :] <= (reach % BLOCK)[:, None]
+    partial, log_sum = finish(absorb(empty(ROWS, WIDTH, ONES), queries, keys, values, visible, scale, True), keys.dtype)
+    tl.store(partials + target[:, None] * WIDTH + channels, partial, mask=live[:, None], cache_modifier=STORE)
+    tl.store(sums + target, log_sum, mask=live)
+
+
+@triton.jit(do_not_specialize=["low"])
+def _attend_one(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    partials: tl.tensor,
+    sums: tl.tensor,
+    scale: tl.tensor,
+    picks: tl.tensor,
+    at: Places,
+    low: tl.tensor,
+    slots: tl.tensor,
+    HEADS: tl.constexpr,
+    COUNT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GROUP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    ONES: tl.constexpr,
+) -> None:
+    begin()
+    entry, lanes = tl.program_id(0), tl.arange(0, ROWS)
+    queries = _queries(q, entry, lanes < GROUP, COUNT, GROUP, WIDTH)
+    reach = _reach(entry, picks, at, low, slots, HEADS, COUNT, BLOCK)
+    if reach == UNUSED:
+        tl.store(sums + program(0) * GROUP + lanes, -float("inf"), mask=lanes < GROUP)
+    else:
+        row, count = reach // BLOCK * BLOCK, reach % BLOCK + 1
+        keys, values = key_tile(k, row, count, BLOCK, WIDTH), key_tile(v, row, count, BLOCK, WIDTH)
+        reaches = tl.full((ROWS,), reach, tl.int32)
+        _write_partials(queries, keys, values, partials, sums, scale, entry, reaches, lanes < GROUP, "", GROUP, ONES)
+
+
+@triton.jit(do_not_specialize=["entries"])
+def _attend_sorted(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    partials: tl.tensor,
+    sums: tl.tensor,
+    scale: tl.tensor,
+    reaches: tl.tensor,
+    order: tl.tensor,
+    entries: tl.tensor,
+    COUNT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ENTRIES: tl.constexpr,
+    GROUP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    ONES: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    STORE: tl.constexpr,
+) -> None:
+    """Each program takes an equal share of the sorted entries, and goes through the blocks in it."""
+    begin()
+    base, lanes = tl.program_id(0) * ENTRIES, tl.arange(0, ROWS)
+    share = base + tl.arange(0, ENTRIES)
+    mine = tl.load(reaches + share, mask=share < entries, other=UNUSED)
+    first, used = base, base + tl.sum((mine != UNUSED).to(tl.int32))
+    while first < used:
+        row = tl.load(reaches + first) // BLOCK * BLOCK
+        stop = base + tl.sum((mine < row + BLOCK).to(tl.int32))
+        count = tl.load(reaches + stop - 1) - row + 1
+        keys, values = key_tile(k, row, count, BLOCK, WIDTH), key_tile(v, row, count, BLOCK, WIDTH)
+        STEP: tl.constexpr = ROWS // GROUP
+        offsets = tl.where(lanes < STEP * GROUP, lanes // GROUP, ENTRIES)
+        if PREFETCH:
+            entry = tl.load(order + first + offsets, mask=first + offsets < stop, other=0).to(tl.int32)
+            upcoming = tl.load(order + first + STEP + offsets, mask=first + STEP + offsets < stop, other=0).to(tl.int32)
+            queries = _queries(q, entry, first + offsets < stop, COUNT, GROUP, WIDTH)
+            for tile in range(first, stop, STEP):
+                index = tile + offsets
+                later = tl.load(order + index + 2 * STEP, mask=index + 2 * STEP < stop, other=0).to(tl.int32)
+                ahead = _queries(q, upcoming, index + STEP < stop, COUNT, GROUP, WIDTH)
+                reach = tl.load(reaches + index, mask=index < stop, other=0)
+                _write_partials(
+                    queries, keys, values, partials, sums, scale, entry, reach, index < stop, STORE, GROUP, ONES
+                )
+                entry, upcoming, queries = upcoming, later, ahead
+        else:
+            for tile in range(first, stop, STEP):
+                index = tile + offsets
+                live = index < stop
+                entry, reach = (
+                    tl.load(order + index, mask=live, other=0).to(tl.int32),
+                    tl.load(reaches + index, mask=live, other=0),
+                )
+                _write_partials(
+                    _queries(q, entry, live, COUNT, GROUP, WIDTH),
+                    keys,
+                    values,
+                    partials,
+                    sums,
+                    scale,
+                    entry,
+                    reach,
+                    live,
+                    STORE,
+                    GROUP,
+                    ONES,
+                )
+        first = stop
+    if used < base + ENTRIES:
+        unused = (share >= used) & (share < entries)
+        targets = tl.load(order + share, mask=unused, other=0) * GROUP
+        for head in range(GROUP):
+            tl.store(sums + targets + head, -float("inf"), mask=unused)

@@ -1,0 +1,159 @@
+"""Dense and windowed attention. There is a partial for each `SEGMENT` positions, in prefill as in decode."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from samebits.ops.kernels.launch import Source, begin, cdiv, chip, half_precision, launch, power_of_2
+from samebits.ops.kernels.paged import (
+    Places,
+    check_key_tile,
+    count_query_tiles,
+    key_source,
+    key_tile,
+    places,
+    query_tile,
+    slot_of,
+)
+from samebits.ops.kernels.partials import absorb, empty, finish, merge, score_scale, scratch
+from samebits.ops.paging import Paging
+
+SEGMENT = 2048
+
+
+class Tiles(NamedTuple):
+    rows: int  # (token, head) pairs
+    warps: int
+    stages: int
+    bulk: bool
+
+
+TILINGS = (Tiles(16, 4, 3, False), Tiles(128, 8, 3, True))
+
+
+def keys_in_tile(width: int) -> int:
+    """The online softmax rescales between tiles, so this sets bits, and follows only the chip and the model."""
+    return min(128, (16384 if chip().shared > 200_000 else 4096) // width)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    paging: Paging,
+    window: int | None,
+    tiles: Tiles | None = None,
+    ones: bool = True,
+    keys: int = 0,
+    segment: int = SEGMENT,
+) -> Tensor:
+    q, k, v = half_precision(q), half_precision(k), half_precision(v)
+    group, width = q.shape[1] // len(k), q.shape[2]
+    keys = keys or keys_in_tile(width)
+    check_key_tile(paging, keys, width)
+    tiles = tiles or TILINGS[0 if paging.one_row_each else 1]
+    height = max(tiles.rows, power_of_2(group))
+    parts = cdiv(paging.longest, segment)
+    if window is not None:
+        parts = min(parts, cdiv(window + height, segment) + 1)
+    out = torch.empty_like(q)
+    # Merging a single partial changes no bit, so it can be written straight to the output.
+    partials, sums = scratch(q, parts) if parts > 1 else (out, None)
+    for low in range(0, len(q), max(1, len(partials))):
+        rows = range(low, min(low + len(partials), len(q)))
+        launch(
+            _attend,
+            (count_query_tiles(paging, rows, height // group) * len(k), parts),
+            *(q, key_source(k, keys, tiles.bulk), key_source(v, keys, tiles.bulk), v, partials, sums, places(paging)),
+            *(len(paging.table), rows.start, rows.stop, k.shape[1], score_scale(width)),
+            WINDOW=window,
+            SEGMENT=segment,
+            HEADS=len(k),
+            GROUP=group,
+            WIDTH=width,
+            ROWS=height,
+            KEYS=keys,
+            ONES=ones,
+            warps=tiles.warps,
+            stages=tiles.stages,
+        )
+        if sums is not None:
+            merge(partials, sums, out[rows.start : rows.stop], group)
+    return out
+
+
+@triton.jit(do_not_specialize=["sequences", "low", "high"])
+def _attend(
+    q: tl.tensor,
+    k: "Source",
+    v: "Source",
+    v_pointer: tl.tensor,
+    partials: tl.tensor,
+    sums: tl.tensor,
+    at: Places,
+    sequences: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    slots: tl.tensor,
+    scale: tl.tensor,
+    WINDOW: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    ONES: tl.constexpr,
+) -> None:
+    begin()
+    head, part = tl.program_id(0) % HEADS, tl.program_id(1)
+    # Late tiles have the most keys, so they go first.
+    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS
+    sequence, first, stop = query_tile(at, tile, sequences, low, high, ROWS // GROUP)
+    if first >= stop:
+        return
+    lanes, channels = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
+    rows = first + lanes // GROUP
+    live = rows < stop
+    earliest = tl.load(at.positions + first)
+    latest = earliest + stop - first - 1
+    positions = tl.minimum(earliest + lanes // GROUP, latest)[:, None]
+    target = (((rows - low).to(tl.int64) * HEADS + head) * tl.num_programs(1) + part) * GROUP + lanes % GROUP
+
+    # Keys from `start` to `end` are read. Every row sees all those from `inner` to `outer`.
+    oldest = 0 if WINDOW is None else tl.maximum(earliest - WINDOW + 1, 0) // KEYS * KEYS
+    segment = (oldest // SEGMENT + part) * SEGMENT
+    start, end = tl.maximum(segment, oldest), tl.minimum(segment + SEGMENT, latest + 1)
+    if start >= end:
+        if sums is not None:
+            tl.store(sums + target, -float("inf"), mask=live)
+        return
+    outer = tl.maximum(tl.minimum(end, (earliest + 1) // KEYS * KEYS), start)
+    inner = start if WINDOW is None else tl.minimum(tl.maximum(tl.cdiv(latest - WINDOW + 1, KEYS) * KEYS, start), outer)
+
+    source = (rows.to(tl.int64) * HEADS + head) * GROUP + lanes % GROUP
+    queries = tl.load(q + source[:, None] * WIDTH + channels, mask=live[:, None], other=0.0)
+    state = empty(ROWS, WIDTH, ONES)
+    for phase in tl.static_range(0 if WINDOW is not None else 1, 3):
+        phase_start = start if phase == 0 else inner if phase == 1 else outer
+        phase_end = inner if phase == 0 else outer if phase == 1 else end
+        ahead = slot_of(at, sequence, tl.minimum(phase_start, latest))
+        for key in tl.range(phase_start, phase_end, KEYS, num_stages=None if phase == 1 else 1):
+            row = head * slots + ahead
+            ahead = slot_of(at, sequence, tl.minimum(key + KEYS, latest))
+            keys = key_tile(k, row, None, KEYS, WIDTH)
+            if phase == 1:
+                state = absorb(state, queries, keys, key_tile(v, row, None, KEYS, WIDTH), None, scale, False)
+            else:
+                distance = positions - (key + tl.arange(0, KEYS))[None, :]
+                visible = distance >= 0 if WINDOW is None else (distance >= 0) & (distance < WINDOW)
+                values = key_tile(v_pointer, row, end - key, KEYS, WIDTH)
+                state = absorb(state, queries, keys, values, visible, scale, False)
+    partial, log_sum = finish(state, q.dtype.element_ty)
+    # A merge would turn -0 into +0.
+    tl.store(partials + target[:, None] * WIDTH + channels, partial + 0.0, mask=live[:, None])
+    if sums is not None:
+        tl.store(sums + target, log_sum, mask=live)

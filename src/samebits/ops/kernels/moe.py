@@ -1,0 +1,171 @@
+"""Grouped experts. A *pair* is one slot of one row; intermediate results have a row for each pair."""
+
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from samebits.ops.kernels.launch import Source, aligned, begin, cdiv, half_precision, launch, power_of_2, program
+from samebits.ops.kernels.product import Tiles, multiply, place, write
+from samebits.ops.matmul import Gate
+
+TILINGS = (Tiles(16, 32, 256, 2, 4), Tiles(64, 128, 64, 4, 4, True), Tiles(128, 256, 64, 8, 4, True))
+
+
+def choose_tiles(pairs: int, experts: int) -> Tiles:
+    return TILINGS[0 if pairs <= 12 * experts else 1 if pairs <= 56 * experts else 2]
+
+
+def experts(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gate: Gate,
+    tiles: Tiles | None = None,
+    halve: bool = False,
+) -> Tensor:
+    x, ids = half_precision(x), aligned(ids)
+    (rows, slots), pairs, hidden = ids.shape, ids.numel(), x.shape[1]
+    tiles = (tiles or choose_tiles(pairs, len(down))).fitted()
+    if rows <= tiles.m == 16:
+        # Every expert's rows fit one tile, which finds them itself.
+        count, work = pairs, None
+    else:
+        count = pairs // tiles.m + min(len(down), pairs)
+        work = ids.new_empty(count, 2 + tiles.m)
+        scan = min(4096, max(256, power_of_2(pairs)))
+        launch(_plan, (len(down),), ids, work, pairs, count, BM=tiles.m, SCAN=scan, warps=max(1, scan // 512))
+
+    def grouped(source: Tensor, weight: Tensor, gate: Gate | None) -> Tensor:
+        out = source.new_empty(pairs, weight.shape[1] // (1 if gate is None else 2))
+        launch(
+            _grouped,
+            (count * cdiv(out.shape[1], tiles.columns(gate)),),
+            *(source, tiles.weight(half_precision(weight), gate), out, ids, work),
+            *(rows, count, out.shape[1], source.shape[1]),
+            SLOTS=slots,
+            HALVE=halve,
+            **tiles.options(source.shape[1], gate),
+        )
+        return out
+
+    outputs = grouped(grouped(x, gate_up, gate), down, None)
+    out = torch.empty_like(x)
+    launch(_combine, (rows, cdiv(hidden, 1024)), outputs, aligned(weights), out, hidden, SLOTS=slots, BLOCK=1024)
+    return out
+
+
+@triton.jit
+def _first_tile(expert: tl.tensor, pairs_before: tl.tensor, BM: tl.constexpr) -> tl.tensor:
+    """Leaves room for a partly filled tile of every earlier expert that can have one, so needs no prefix sum."""
+    return pairs_before // BM + tl.minimum(expert, pairs_before)
+
+
+@triton.jit(do_not_specialize=["pairs", "tiles"])
+def _plan(
+    ids: tl.tensor, work: tl.tensor, pairs: tl.tensor, tiles: tl.tensor, BM: tl.constexpr, SCAN: tl.constexpr
+) -> None:
+    """One program for each expert lists its tiles in `work`: the expert, a count, then that many pairs, in order."""
+    begin()
+    expert = tl.program_id(0)
+    lanes = tl.arange(0, SCAN)
+    lower = tl.zeros((SCAN,), tl.int32)
+    for first in range(0, pairs, SCAN):
+        lower += tl.load(ids + first + lanes, mask=first + lanes < pairs, other=expert) < expert
+    before = tl.sum(lower)
+    start = _first_tile(expert, before, BM)
+    found = 0
+    for first in range(0, pairs, SCAN):
+        mine = (tl.load(ids + first + lanes, mask=first + lanes < pairs, other=-1) == expert).to(tl.int32)
+        rank = found + tl.cumsum(mine, 0) - 1
+        tl.store(work + (start + rank // BM) * (2 + BM) + 2 + rank % BM, first + lanes, mask=mine != 0)
+        found += tl.sum(mine)
+    stop = tl.where(expert == tl.num_programs(0) - 1, tiles, _first_tile(expert + 1, before + found, BM))
+    for first in range(start, stop, 128):
+        tile = first + tl.arange(0, 128)
+        tl.store(work + tile * (2 + BM), expert, mask=tile < stop)
+        tl.store(work + tile * (2 + BM) + 1, tl.minimum(found - (tile - start) * BM, BM), mask=tile < stop)
+
+
+@triton.jit
+def _tile(
+    x: tl.tensor,
+    w: "Source",
+    out: tl.tensor,
+    expert: tl.tensor,
+    pairs: tl.tensor,
+    live: tl.tensor,
+    column: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    SLOTS: tl.constexpr,
+    GATE: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    RAGGED_K: tl.constexpr,
+) -> None:
+    source = pairs if GATE is None else pairs // SLOTS
+    y = multiply(x, source, live, w, expert, column, N, K, None, out.dtype.element_ty, GATE, BN, BK, RAGGED_K)
+    write(out, pairs, live, column, N, y)
+
+
+@triton.jit(do_not_specialize=["rows", "tiles"])
+def _grouped(
+    x: tl.tensor,
+    w: "Source",
+    out: tl.tensor,
+    ids: tl.tensor,
+    work: tl.tensor,
+    rows: tl.tensor,
+    tiles: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    SLOTS: tl.constexpr,
+    HALVE: tl.constexpr,
+    GATE: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    RAGGED_K: tl.constexpr,
+) -> None:
+    begin()
+    COLUMNS: tl.constexpr = BN if GATE is None else BN // 2
+    tile, n = place(tl.program_id(0), tiles, tl.cdiv(N, COLUMNS))
+    lanes = tl.arange(0, BM)
+    if work is None:
+        # There is a tile for each pair. The first pair of an expert does the work of all its pairs.
+        expert = tl.load(ids + tile)
+        pairs = tl.full((BM,), -1, tl.int32)
+        for slot in tl.static_range(SLOTS):
+            pair = lanes * SLOTS + slot
+            pairs = tl.where(tl.load(ids + pair, mask=lanes < rows, other=-1) == expert, pair, pairs)
+        if tl.min(tl.where(pairs < 0, tile, pairs)) == tile:
+            _tile(x, w, out, expert, pairs, pairs >= 0, n * COLUMNS, N, K, SLOTS, GATE, BN, BK, RAGGED_K)
+    else:
+        entry = work + tile * (2 + BM)
+        expert, count = tl.load(entry), tl.load(entry + 1)
+        if count > (BM // 2 if HALVE else 0):
+            pairs = tl.load(entry + 2 + lanes, mask=lanes < count, other=0)
+            _tile(x, w, out, expert, pairs, lanes < count, n * COLUMNS, N, K, SLOTS, GATE, BN, BK, RAGGED_K)
+        elif HALVE:
+            if count > 0:
+                few = tl.arange(0, BM // 2)
+                some = tl.load(entry + 2 + few, mask=few < count, other=0)
+                _tile(x, w, out, expert, some, few < count, n * COLUMNS, N, K, SLOTS, GATE, BN, BK, RAGGED_K)
+
+
+@triton.jit
+def _combine(
+    outputs: tl.tensor, weights: tl.tensor, out: tl.tensor, N: tl.tensor, SLOTS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    begin()
+    row = program(0)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for slot in tl.static_range(SLOTS):
+        pair = row * SLOTS + slot
+        total += tl.load(outputs + pair * N + columns, mask=columns < N).to(tl.float32) * tl.load(weights + pair)
+    tl.store(out + row * N + columns, total, mask=columns < N)

@@ -1,0 +1,53 @@
+"""Residual add and RMSNorm. One program takes one row, in a layout that follows the width alone."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from samebits.ops.kernels.launch import aligned, begin, launch, power_of_2, program
+
+
+def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
+    x = aligned(x)
+    out, total = torch.empty_like(x), x if residual is None else torch.empty_like(x)
+    block = power_of_2(x.shape[1])
+    launch(
+        _add_norm,
+        (len(x),),
+        *(x, None if residual is None else aligned(residual), aligned(weight), out, total, eps, offset),
+        WIDTH=x.shape[1],
+        BLOCK=block,
+        warps=min(8, max(1, block // 512)),
+    )
+    return out, total
+
+
+@triton.jit
+def inverse_rms(x: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / WIDTH + eps)
+
+
+@triton.jit
+def _add_norm(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    total: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    begin()
+    columns = tl.arange(0, BLOCK)
+    live = columns < WIDTH
+    at = program(0) * WIDTH + columns
+    gain = tl.load(weight + columns, mask=live).to(tl.float32) + offset
+    row = tl.load(x + at, mask=live, other=0.0)
+    if residual is not None:
+        row = (row.to(tl.float32) + tl.load(residual + at, mask=live, other=0.0).to(tl.float32)).to(row.dtype)
+        tl.store(total + at, row, mask=live)
+    wide = row.to(tl.float32)
+    tl.store(out + at, wide * inverse_rms(wide, eps, WIDTH) * gain, mask=live)

@@ -1,0 +1,86 @@
+"""How kernels find their queries and keys through a `Paging`."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from samebits.ops.backend import require
+from samebits.ops.kernels.launch import Source, cdiv, chip
+from samebits.ops.paging import Paging
+
+
+class Places(NamedTuple):
+    """A `Paging` as one kernel argument."""
+
+    positions: Tensor
+    sequences: Tensor
+    starts: Tensor
+    table: Tensor
+    pages: int
+    page_size: tl.constexpr
+
+
+def places(paging: Paging) -> Places:
+    table = paging.table
+    return Places(
+        paging.positions, paging.sequences, paging.starts, table, table.stride(0), tl.constexpr(paging.page_size)
+    )
+
+
+def check_key_tile(paging: Paging, keys: int, width: int) -> None:
+    require(width in (16, 32, 64, 128, 256), "on a GPU, a head's width must be 16, 32, 64, 128 or 256")
+    require(keys in (16, 32, 64, 128), "on a GPU, a block must hold 16, 32, 64 or 128 keys")
+    require(paging.page_size % keys == 0, f"on a GPU, page_size must be a multiple of {keys}")
+
+
+def key_source(cache: Tensor, keys: int, bulk: bool) -> Tensor | TensorDescriptor:
+    """A cache as `key_tile` reads it."""
+    if bulk and chip().hopper:
+        return TensorDescriptor.from_tensor(cache.flatten(0, 1), [keys, cache.shape[2]])
+    return cache
+
+
+def count_query_tiles(paging: Paging, rows: range, tokens: int) -> int:
+    return len(paging.table) + (0 if paging.one_row_each else cdiv(len(rows), tokens) - 1)
+
+
+@triton.jit
+def query_tile(
+    at: Places, tile: tl.tensor, sequences: tl.tensor, low: tl.tensor, high: tl.tensor, TOKENS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The sequence, first row and end of a tile among the rows from `low` to `high`. It may be empty.
+
+    A tile starts with each sequence, and at every `TOKENS`-th row, so no work list is needed.
+    """
+    if tile < sequences:
+        sequence = tile
+        first = tl.maximum(tl.load(at.starts + sequence), low)
+    else:
+        cut = low + (tile - sequences + 1) * TOKENS
+        sequence = tl.load(at.sequences + cut)
+        first = tl.where(tl.load(at.starts + sequence) == cut, high, cut)
+    next_cut = low + ((first - low) // TOKENS + 1) * TOKENS
+    return sequence, first, tl.minimum(tl.minimum(tl.load(at.starts + sequence + 1), high), next_cut)
+
+
+@triton.jit
+def slot_of(at: Places, sequence: tl.tensor, position: tl.tensor) -> tl.tensor:
+    page = tl.load(at.table + sequence.to(tl.int64) * at.pages + position // at.page_size)
+    return page * at.page_size + position % at.page_size
+
+
+@triton.jit
+def key_tile(cache: "Source", row: tl.tensor, count: tl.tensor, KEYS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """`KEYS` rows of a cache whose heads are laid end to end. If `count` is given, rows past it read as zero."""
+    if isinstance(cache, tl.tensor_descriptor):
+        return cache.load([row, 0])
+    else:
+        keys = tl.arange(0, KEYS)[:, None]
+        pointers = cache + row.to(tl.int64) * WIDTH + (keys * WIDTH + tl.arange(0, WIDTH)[None, :])
+        if count is None:
+            return tl.load(pointers)
+        else:
+            return tl.load(pointers, mask=keys < count, other=0.0)

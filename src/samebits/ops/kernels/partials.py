@@ -1,0 +1,122 @@
+"""The arithmetic that all attention kernels share.
+
+A query's keys are cut into parts at fixed places. Each part gives a *partial*: its normalised output, rounded to the
+model's dtype, and its fp32 log-sum-exp in base 2. Partials are merged in order. One whose log-sum-exp is minus
+infinity is empty, and changes nothing.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from samebits.ops.kernels.launch import begin, cdiv, launch, program
+
+SCRATCH_BYTES = 1 << 30
+
+
+def score_scale(width: int) -> float:
+    return math.log2(math.e) / math.sqrt(width)
+
+
+def scratch(q: Tensor, parts: int) -> tuple[Tensor, Tensor]:
+    """Partials and log-sum-exps for as many rows as fit, laid out `[rows, kv_heads, parts, group]`."""
+    rows = max(1, min(len(q), SCRATCH_BYTES // (q.shape[1] * parts * q.shape[2] * q.itemsize)))
+    return q.new_empty(rows, q.shape[1] * parts, q.shape[2]), q.new_empty(rows, q.shape[1] * parts, dtype=torch.float32)
+
+
+@triton.jit
+def empty(ROWS: tl.constexpr, WIDTH: tl.constexpr, ONES: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The running maximum, denominator and output before any key. A finite maximum keeps masked tiles free of NaN."""
+    if ONES:
+        return tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS, 8), tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
+    else:
+        return tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
+
+
+@triton.jit
+def absorb(
+    state: tl.tuple, q: tl.tensor, k: tl.tensor, v: tl.tensor, visible: tl.tensor, scale: tl.tensor, FIRST: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One step of the online softmax. A row that sees none of the keys keeps its state, bit for bit."""
+    top, mass, out = state
+    scores = tl.dot(q, k.T)
+    if visible is not None:
+        scores = tl.where(visible, scores, -float("inf"))
+    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+    p = tl.exp2(tl.fma(scores, scale, -new_top[:, None]))
+    fade = tl.exp2(top - new_top)
+    if not FIRST:
+        out *= fade[:, None]
+    if len(mass.shape) == 2:
+        if not FIRST:
+            mass *= fade[:, None]
+        # The order of `tl.sum` follows the tile's layout. The tensor core's does not.
+        mass = tl.dot(p.to(v.dtype), tl.full((k.shape[0], 8), 1.0, v.dtype), mass)
+    else:
+        mass = mass * fade + tl.sum(p, 1)
+    return new_top, mass, tl.dot(p.to(v.dtype), v, out)
+
+
+@triton.jit
+def finish(state: tl.tuple, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The partial and its log-sum-exp."""
+    top, mass, out = state
+    if len(mass.shape) == 2:
+        mass = tl.max(mass, 1)
+    return (out * (1.0 / mass)[:, None]).to(DTYPE), top + tl.log2(mass)
+
+
+def merge(partials: Tensor, sums: Tensor, out: Tensor, group: int, rows: int = 8, warps: int = 4) -> None:
+    """Fill `out [rows, heads, width]` from the first rows of the scratch."""
+    count, parts = out.shape[0] * out.shape[1], partials.shape[1] // out.shape[1]
+    launch(
+        _merge,
+        (cdiv(count, rows),),
+        *(partials, sums, out, count, parts),
+        GROUP=group,
+        WIDTH=out.shape[2],
+        ROWS=rows,
+        UNROLL=4 if parts <= 4 else 16,
+        warps=warps,
+    )
+
+
+@triton.jit(do_not_specialize=["count", "parts"])
+def _merge(
+    partials: tl.tensor,
+    sums: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    parts: tl.tensor,
+    GROUP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> None:
+    begin()
+    rows = program(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    channels = tl.arange(0, WIDTH)[None, :]
+    base = rows // GROUP * parts * GROUP + rows % GROUP
+    top = tl.full((ROWS, 1), -float("inf"), tl.float32)
+    for first in range(0, parts, UNROLL):
+        for i in tl.static_range(UNROLL):
+            live = (rows < count) & (first + i < parts)
+            top = tl.maximum(top, tl.load(sums + base + (first + i) * GROUP, mask=live, other=-float("inf")))
+    mass, total = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
+    for first in range(0, parts, UNROLL):
+        # All loads are issued before the first is used.
+        log_sums, loaded = (), ()
+        for i in tl.static_range(UNROLL):
+            live = (rows < count) & (first + i < parts)
+            log_sums += (tl.load(sums + base + (first + i) * GROUP, mask=live, other=-float("inf")),)
+        for i in tl.static_range(UNROLL):
+            source = partials + (base + (first + i) * GROUP) * WIDTH + channels
+            loaded += (tl.load(source, mask=log_sums[i] != -float("inf"), other=0.0),)
+        for i in tl.static_range(UNROLL):
+            weight = tl.exp2(log_sums[i] - top)
+            mass += weight
+            total = tl.fma(loaded[i].to(tl.float32), weight, total)
+    tl.store(out + rows * WIDTH + channels, total * (1.0 / mass), mask=rows < count)

@@ -1,0 +1,108 @@
+"""The router. It has few outputs, so K is cut into fixed segments, which are added in order at every batch size."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.target_info import is_hip
+
+from samebits.ops.kernels.launch import aligned, begin, cdiv, half_precision, launch, power_of_2, program
+from samebits.ops.kernels.select import choose
+from samebits.ops.routing import Routing
+
+SEGMENT = 512
+
+
+def route(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+    (rows, depth), experts = x.shape, len(weight)
+    logits = x.new_empty(rows, cdiv(depth, SEGMENT), experts, dtype=torch.float32)
+    launch(
+        _logits,
+        (cdiv(rows, 64) * cdiv(experts, 32), logits.shape[1]),
+        *(half_precision(x), aligned(weight), logits, rows),
+        EXPERTS=experts,
+        K=depth,
+        SEGMENT=SEGMENT,
+        BM=64,
+        BN=32,
+        BK=64,
+        stages=3,
+    )
+    ids = x.new_empty(rows, routing.top_k + routing.shared, dtype=torch.int32)
+    weights = torch.empty_like(ids, dtype=torch.float32)
+    launch(
+        _select,
+        (rows,),
+        *(logits, None if bias is None else aligned(bias), ids, weights, float(routing.scale)),
+        EXPERTS=experts,
+        SEGMENTS=logits.shape[1],
+        TOP_K=routing.top_k,
+        SHARED=routing.shared,
+        SOFTMAX=routing.scoring == "softmax",
+        NORMALIZE=routing.normalize,
+        BLOCK=max(64, power_of_2(experts)),
+        warps=1,
+    )
+    return ids, weights
+
+
+@triton.jit(do_not_specialize=["M"])
+def _logits(
+    x: tl.tensor,
+    w: tl.tensor,
+    logits: tl.tensor,
+    M: tl.tensor,
+    EXPERTS: tl.constexpr,
+    K: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    begin()
+    across, segment = tl.cdiv(EXPERTS, BN), tl.program_id(1)
+    rows = program(0) // across * BM + tl.arange(0, BM)[:, None]
+    experts = tl.program_id(0) % across * BN + tl.arange(0, BN)
+    total = tl.zeros((BM, BN), tl.float32)
+    for k in range(0, min(SEGMENT, K), BK):
+        depth = segment * SEGMENT + k + tl.arange(0, BK)[None, :]
+        a = tl.load(x + rows * K + depth, mask=(rows < M) & (depth < K), other=0.0)
+        b = tl.load(w + experts[:, None] * K + depth, mask=(experts[:, None] < EXPERTS) & (depth < K), other=0.0)
+        # fp32 operands go through the tensor cores in pieces that keep fp32's accuracy.
+        total = tl.dot(a.to(b.dtype), b.T, total, input_precision="bf16x6" if is_hip() else "tf32x3")
+    target = logits + (rows * tl.num_programs(1) + segment) * EXPERTS + experts[None, :]
+    tl.store(target, total, mask=(rows < M) & (experts[None, :] < EXPERTS))
+
+
+@triton.jit
+def _select(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    scale: tl.tensor,
+    EXPERTS: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SHARED: tl.constexpr,
+    SOFTMAX: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    begin()
+    row, experts = program(0), tl.arange(0, BLOCK)
+    live = experts < EXPERTS
+    total = tl.zeros((BLOCK,), tl.float32)
+    for segment in tl.static_range(SEGMENTS):
+        total += tl.load(logits + (row * SEGMENTS + segment) * EXPERTS + experts, mask=live, other=-float("inf"))
+    scores = tl.softmax(total, 0) if SOFTMAX else tl.sigmoid(total)
+    ranking = scores if bias is None else scores + tl.load(bias + experts, mask=live, other=0.0)
+    chosen, rank = choose(ranking, EXPERTS, TOP_K)
+    if NORMALIZE:
+        scores /= tl.sum(tl.where(chosen, scores, 0.0))
+    first = row * (TOP_K + SHARED)
+    tl.store(ids + first + rank, experts, mask=chosen)
+    tl.store(weights + first + rank, scores * scale, mask=chosen)
+    for shared in tl.static_range(SHARED):
+        tl.store(ids + first + TOP_K + shared, EXPERTS + shared)
+        tl.store(weights + first + TOP_K + shared, 1.0)

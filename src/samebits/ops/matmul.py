@@ -1,0 +1,51 @@
+"""Linear layers, with an optional gated activation."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from samebits.ops import fixed
+from samebits.ops.backend import require, with_kernel
+
+_WIDENED_ROWS = 1024
+
+
+class Gate(NamedTuple):
+    """`g * sigmoid(alpha * g) * (u + shift)`, with `g <= limit` and `|u| <= limit`. The defaults give SwiGLU."""
+
+    alpha: float = 1.0
+    limit: float = math.inf
+    shift: float = 0.0
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, gate: Gate | None = None, fp32: bool = False
+) -> Tensor:
+    """`x @ weight.T + bias` for `x [rows, K]` and `weight [N, K]`, summed in fp32 along K and never split.
+
+    The result has `x`'s dtype, or is left unrounded with `fp32`. With `gate`, the first half of the outputs gates the
+    second, both rounded to `x`'s dtype first, and the result is `[rows, N / 2]`.
+    """
+    require(x.ndim == weight.ndim == 2 and x.shape[1] == weight.shape[1], "linear takes x [rows, K] and weight [N, K]")
+    require(x.dtype == weight.dtype, "x and weight must have one dtype")
+    require(bias is None or bias.shape == weight.shape[:1], "bias must be [N]")
+    require(gate is None or (weight.shape[0] % 2 == 0 and not fp32), "a gated linear needs an even N and no fp32")
+    return _linear(x, weight, bias, gate, fp32)
+
+
+@with_kernel("matmul.linear")
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, gate: Gate | None, fp32: bool) -> Tensor:
+    if fp32 or bias is not None:
+        wide = x.float()
+        y = torch.cat([fixed.matmul(wide, part.float()) for part in weight.split(_WIDENED_ROWS)], 1)
+        y = y if bias is None else y + bias
+        y = y if fp32 else y.to(x.dtype)
+    else:
+        y = fixed.matmul(x, weight)
+    if gate is None:
+        return y
+    g, u = y.float().chunk(2, 1)
+    g, u = g.clamp(max=gate.limit), u.clamp(-gate.limit, gate.limit)
+    return (g * fixed.sigmoid(g * gate.alpha) * (u + gate.shift)).to(x.dtype)

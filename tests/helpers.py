@@ -1,0 +1,77 @@
+import contextlib
+import random
+
+import torch
+
+from samebits import ops
+
+
+def assert_same_bits(a, b):
+    assert (a.shape, a.dtype) == (b.shape, b.dtype)
+    differ = a.contiguous().view(torch.uint8) != b.contiguous().view(torch.uint8)
+    assert not differ.any(), f"{int(differ.sum())} of {differ.numel()} bytes differ"
+
+
+def assert_near(got, exact, tolerance):
+    assert got.shape == exact.shape
+    error = float((got.double() - exact).norm() / exact.norm())
+    assert error < tolerance, f"relative error {error:.2e}"
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def assert_same_bits_in_any_batch(op, *rows, sizes=(1, 3, 16, 17, 64, 255)):
+    """`op` of all the rows equals `op` of shuffled subsets of them, at 1, 3 and 8 threads."""
+    whole = op(*rows)
+    for size, count in zip(sizes, [1, 3, 8] * len(sizes), strict=False):
+        some = torch.randperm(len(rows[0]))[:size].to(rows[0].device)
+        with threads(count):
+            assert_same_bits(op(*(tensor[some] for tensor in rows)), whole[some])
+
+
+class Paged:
+    """Sequences in shuffled pages, among slots full of NaN."""
+
+    def __init__(self, body, lengths, page_size=128):
+        self.body, self.lengths, self.page_size = body, lengths, page_size
+        counts = [-(-length // page_size) for length in lengths]
+        free = random.Random(0).sample(range(1, sum(counts) + 3), sum(counts))
+        self.pages = [[free.pop() for _ in range(count)] for count in counts]
+        self.slots = (sum(counts) + 3) * page_size
+
+    def paging(self, spans):
+        """`spans` maps a sequence to a range of its positions."""
+        return ops.Paging.build(list(spans.values()), [self.pages[s] for s in spans], self.page_size, self.body.device)
+
+    def whole(self):
+        return {s: range(length) for s, length in enumerate(self.lengths)}
+
+    def rows(self, spans):
+        """Where `spans` lie among the rows of `whole`."""
+        rows = [sum(self.lengths[:s]) + position for s, span in spans.items() for position in span]
+        return torch.tensor(rows, device=self.body.device)
+
+    def cache(self, rows):
+        """`[all rows, heads, width]` as a cache."""
+        paging = self.paging(self.whole())
+        cache = rows.new_full((rows.shape[1], self.slots, rows.shape[2]), torch.nan)
+        return cache.index_copy_(1, paging.slots(paging.sequences, paging.positions), rows.transpose(0, 1))
+
+    def batchings(self, count=6):
+        """Decode steps, and random chunks of random sequences."""
+        rng = random.Random(1)
+        yield {s: range(length - 1, length) for s, length in enumerate(self.lengths)}
+        for attempt in range(count):
+            spans = {}
+            for s in rng.sample(range(len(self.lengths)), rng.randint(1, len(self.lengths))):
+                first = rng.randrange(self.lengths[s])
+                spans[s] = range(first, first + 1 if attempt % 2 else rng.randint(first + 1, self.lengths[s]))
+            yield spans
