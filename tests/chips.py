@@ -1,4 +1,4 @@
-"""A Triton driver for chips that are not here. Launches compile, and are checked against shared memory, but do not run."""
+"""A Triton driver for chips that are not here. A launch is compiled and checked against shared memory, not run."""
 
 from triton.backends.compiler import GPUTarget
 
@@ -16,7 +16,7 @@ CHIPS = {
 class AbsentChip:
     def __init__(self, name):
         self.target, self.cores, self.shared = CHIPS[name]
-        self.index = list(CHIPS).index(name)  # Triton and samebits both cache by device
+        self.index = -1 - list(CHIPS).index(name)  # Triton and samebits both cache by device
         self.utils = self
         self.launched = []
 

@@ -72,3 +72,27 @@ def poisoned(allocate):
         return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
 
     return filled
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"])
+    except OSError:
+        pytest.skip("SmolLM2 cannot be downloaded")
+
+
+@pytest.fixture(scope="session")
+def real_configs(pytestconfig):
+    """Published config.json files and tensor lists. They are under their publishers' licences, so not kept here."""
+    folder = pytestconfig.rootpath.parent / "shared/reference/configs"
+    if not folder.is_dir():
+        pytest.skip("the published configs are not here")
+    return folder

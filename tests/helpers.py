@@ -75,3 +75,20 @@ class Paged:
                 first = rng.randrange(self.lengths[s])
                 spans[s] = range(first, first + 1 if attempt % 2 else rng.randint(first + 1, self.lengths[s]))
             yield spans
+
+
+def random_prompts(lengths, vocabulary=512, seed=0):
+    rng = random.Random(seed)
+    return [[rng.randrange(vocabulary) for _ in range(length)] for length in lengths]
+
+
+def assert_same_rollouts(got, expected):
+    assert [rollout.token_ids for rollout in got] == [rollout.token_ids for rollout in expected]
+    for a, b in zip(got, expected, strict=True):
+        assert_same_bits(a.logprobs, b.logprobs)
+
+
+def assert_scoring_agrees(model, rollouts):
+    scores = model.logprobs([r.prompt_ids + r.token_ids for r in rollouts], [r.temperature for r in rollouts])
+    for rollout, score in zip(rollouts, scores, strict=True):
+        assert_same_bits(score[len(rollout.prompt_ids) - 1 :], rollout.logprobs)

@@ -59,5 +59,5 @@ def test_every_tiling_gives_the_same_bits_as_linear():
     (x, ids, weights), (gate_up, down) = mixture(Body("cuda", torch.bfloat16), 300, 9, 512, 256)
     weights = torch.tensor([0.0, 0.0, 1.0], device="cuda").expand_as(weights)
     alone = ops.linear(ops.linear(x, gate_up[-1], gate=OAI), down[-1])
-    for tiles in moe.TILINGS:
+    for tiles in moe.TILINGS.values():
         assert_same_bits(moe.experts(x, ids, weights, gate_up, down, OAI, tiles), alone)

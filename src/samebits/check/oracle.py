@@ -21,6 +21,7 @@ class Distance(NamedTuple):
     what: str
     compared: int
     differing: int
+    median: float
     mean: float
     largest: float
 
@@ -69,7 +70,9 @@ def _oracle_decode(oracle: Any, sequence: Sequence[int], tokens: int) -> Tensor:
 def _distance(what: str, a: Sequence[Tensor], b: Sequence[Tensor]) -> Distance:
     left, right = torch.cat(list(a)), torch.cat(list(b))
     gaps = (left - right).abs()
-    return Distance(what, len(gaps), count_differing(left, right), float(gaps.mean()), float(gaps.max()))
+    return Distance(
+        what, len(gaps), count_differing(left, right), *map(float, (gaps.median(), gaps.mean(), gaps.max()))
+    )
 
 
 def distances(source: str | Path, model: Model, sequences: Sequence[Sequence[int]], tokens: int) -> Iterator[Distance]:
@@ -83,7 +86,7 @@ def distances(source: str | Path, model: Model, sequences: Sequence[Sequence[int
         del oracle
         oracle = load_oracle(source, model, torch.float32)
         exact = [oracle_scores(oracle, sequence) for sequence in sequences]
-    yield _distance(f"samebits {dtype} vs float32", model.logprobs(sequences), exact)
+    yield _distance(f"samebits {dtype} vs oracle", model.logprobs(sequences), exact)
     if model.dtype != torch.float32:
-        yield _distance(f"transformers {dtype} vs float32", theirs, exact)
+        yield _distance(f"transformers {dtype} vs oracle", theirs, exact)
     yield _distance("transformers decode vs rescoring", decoded, [scores[-tokens:] for scores in theirs])

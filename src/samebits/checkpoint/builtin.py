@@ -1,6 +1,6 @@
 """Models with seeded random weights, which need no download.
 
-A *tiny* model has every feature of its family. A *slice* has the real widths and vocabulary, with few layers and experts.
+A *tiny* model has every feature of its family. A *slice* has the real widths, with few layers and experts.
 """
 
 import zlib
@@ -61,6 +61,12 @@ BUILTIN: dict[str, dict[str, Any]] = {
         "index_head_dim": 16,
         "index_block_size": 16,
         "index_topk_blocks": 3,
+    },
+    "slice-qwen3": {
+        "model_type": "qwen3",
+        "num_hidden_layers": 4,
+        "num_key_value_heads": 8,
+        "intermediate_size": 12288,
     },
     "slice-m3": {
         **_M3,

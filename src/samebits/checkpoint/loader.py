@@ -43,7 +43,12 @@ def load(
         except ValueError as error:
             raise CheckpointError(f"config.json: {error}") from error
 
-    build("meta")  # a config that cannot run is refused before its weights are fetched
+    outline = build("meta")  # a config that cannot run is refused before its weights are fetched
+    if place.type != "cpu":
+        for op in outline.ops():
+            op.check_gpu()
+    if place.type == "meta":
+        return outline
     if files is None:
         model = build(place)
         for name, slot in model.slots(family.spellings[-1].packing).items():
@@ -108,5 +113,5 @@ def _dtype(dtype: torch.dtype | str | None, options: dict[str, Any], device: tor
 def _stop_tokens(files: Files | None, options: dict[str, Any], tokenizer: Any) -> frozenset[int]:
     generation = files.json("generation_config.json") if files and files.has("generation_config.json") else {}
     named = [each.get("eos_token_id") for each in (generation, options, options.get("text_config") or {})]
-    found = next((ids for ids in (*named, getattr(tokenizer, "eos_token_id", None)) if ids is not None), [])
+    found: Any = next((ids for ids in (*named, getattr(tokenizer, "eos_token_id", None)) if ids is not None), [])
     return frozenset(found if isinstance(found, list) else [found])

@@ -4,6 +4,7 @@ import sys
 
 import torch
 import typer
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from samebits.cli.check import check
 from samebits.cli.generate import generate
@@ -19,6 +20,8 @@ app.command()(check)
 
 
 def main() -> None:
+    if not sys.stderr.isatty():
+        disable_progress_bars()
     try:
         app(prog_name="samebits")
     except (ValueError, FloatingPointError, torch.OutOfMemoryError) as error:

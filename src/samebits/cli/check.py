@@ -41,10 +41,9 @@ def check(
             failed = True
             print(f"  first differs at {row.culprit}")
     if against is not None:
-        print(
-            f"\n{'Log-probs; float32 is by transformers':<38}{'mean gap':>11}{'largest':>11}{'compared':>9}{'differ':>9}"
-        )
-        for gap in distances(source, model, comparison.sequences, tokens):
-            print(f"{gap.what:<38}{gap.mean:>11.1e}{gap.largest:>11.1e}{gap.compared:>9}{gap.differing:>9}", flush=True)
+        sizes = "".join(f"{name:>9}" for name in ("median", "mean", "largest", "compared", "differ"))
+        print(f"\n{'Oracle: transformers in float32':<33}{sizes}")
+        for what, compared, differing, *gaps in distances(source, model, comparison.sequences, tokens):
+            print(f"{what:<33}{''.join(f'{gap:>9.1e}' for gap in gaps)}{compared:>9}{differing:>9}", flush=True)
     print("\nFAILED: bits differ." if failed else "\nOK: no bit differs between samebits' paths.")
     raise typer.Exit(int(failed))

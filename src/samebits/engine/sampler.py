@@ -1,9 +1,11 @@
 """A step's hidden states to tokens and log-probs."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from samebits import ops
@@ -40,7 +42,7 @@ def _score_prompt(head: Tensor, hidden: Tensor, request: Request, span: range) -
 
 def _draw(head: Tensor, hidden: Tensor, rows: Sequence[int], requests: Sequence[Request]) -> None:
     settings = [request.sampling for request in requests]
-    columns = [
+    columns: list[NDArray[Any]] = [
         np.array(rows, np.int32),
         np.array([sampling.scoring_temperature for sampling in settings], np.float32),
         np.array([sampling.temperature for sampling in settings], np.float32),

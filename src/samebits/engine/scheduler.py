@@ -80,6 +80,8 @@ class Scheduler:
     def fail(self, error: Exception) -> None:
         """After a step that broke off, pages may be published but unwritten, so nothing in the pool is kept."""
         failed, self.running = self.running, []
+        if not failed:  # the fault lies with those that wait, and would come again
+            failed, self.waiting = list(self.waiting), deque()
         self.pool.reset()
         for request in failed:
             if request.outcome is None:

@@ -14,7 +14,7 @@ CPU_BYTES = 1 << 30
 
 @dataclass(frozen=True)
 class Sizing:
-    """How many pages each window gets. State behind a window is dropped, so it needs fewer than the tokens in flight."""
+    """How many pages each window gets. State behind a window is dropped, so a window needs fewer."""
 
     states: Sequence[State]
     page: int

@@ -11,6 +11,7 @@ from samebits import ops
 from samebits.layers.basic import Linear, Norm
 from samebits.layers.batch import Batch, State, Stream, Window
 from samebits.layers.weights import Op
+from samebits.ops import limits
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,10 @@ class Index:
     block: int
     picks: int
     local: int
+
+    def __post_init__(self) -> None:
+        if min(self.width, self.block, self.picks) < 1 or self.local < 0:
+            raise ValueError(f"the indexer's sizes must be positive: {self}")
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,7 @@ class Operands(Op):
                 width,
                 self.norms[name].weight if name in self.norms else None,
                 rotate,
-                state and batch.cache[state],
+                batch.cache[state] if state else None,
             )
             for name, count, width, state, rotate in self.parts
         ]
@@ -76,6 +81,10 @@ class Indexer(Op):
         super().__init__(f"{scope}.indexer")
         self.index, self.k = index, State(1, index.width, dtype)
 
+    def check_gpu(self) -> None:
+        limits.check_head(self.index.width)
+        limits.check_block(self.index.block)
+
     def forward(self, q: Tensor, batch: Batch) -> Tensor:
         index = self.index
         scores, seen = ops.block_scores(q, batch.cache[self.k], batch.pagings[None], index.block, index.local)
@@ -86,7 +95,10 @@ class Mixer(Op):
     def __init__(self, scope: str, spec: AttentionSpec, dtype: torch.dtype) -> None:
         super().__init__(f"{scope} (attention)")
         self.k, self.v = (State(spec.kv_heads, spec.width, dtype, window=spec.window) for _ in "kv")
-        self.indexer = spec.index and Indexer(scope, spec.index, dtype)
+        self.indexer = Indexer(scope, spec.index, dtype) if spec.index else None
+
+    def check_gpu(self) -> None:
+        limits.check_head(self.k.width)
 
     def forward(self, batch: Batch, q: Tensor, index_q: Tensor | None = None) -> Tensor:
         k, v, paging = batch.cache[self.k], batch.cache[self.v], batch.pagings[self.k.window]

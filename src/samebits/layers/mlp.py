@@ -25,6 +25,8 @@ class Router(Op):
         self, scope: str, hidden: int, experts: int, routing: ops.Routing, dtype: torch.dtype, bias: bool
     ) -> None:
         super().__init__(f"{scope}.gate")
+        if not 0 < routing.top_k <= experts:
+            raise ValueError(f"num_experts_per_tok is {routing.top_k}, with {experts} experts")
         self.routing = routing
         self.weight = frozen(experts, hidden, dtype=dtype)
         self.e_score_correction_bias = frozen(experts, dtype=torch.float32) if bias else None
@@ -37,7 +39,7 @@ class Router(Op):
 
 
 class Experts(Op):
-    """The routed experts, then the shared one, cut to their width and padded with zeros, so that one launch runs all."""
+    """The routed experts, then the shared one, cut to their width and padded with zeros: one launch runs all."""
 
     def __init__(
         self, scope: str, hidden: int, width: int, routed: int, shared_width: int, gate: ops.Gate, dtype: torch.dtype

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from samebits.ops import limits
+
 
 class Packing(NamedTuple):
     """Which matrices a checkpoint stores together."""
@@ -41,6 +43,12 @@ class Op(nn.Module):
     def slots(self, packing: Packing) -> dict[str, Slot]:
         """By their names in transformers. Submodules list their own."""
         return {}
+
+    def check_gpu(self) -> None:
+        """Refuse shapes that the kernels cannot take."""
+        for weight in self.parameters(recurse=False):
+            if weight.ndim > 1:
+                limits.check_row(weight.shape[-1])
 
 
 def frozen(*shape: int, dtype: torch.dtype) -> nn.Parameter:

@@ -4,8 +4,6 @@ An entry is known by its *reach*, the cache row of the last key that it sees. Pr
 block is read once for many queries. Decode gives each entry a program. Both compute the same partials.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -17,64 +15,36 @@ from samebits.ops.kernels.partials import absorb, empty, finish, merge, score_sc
 from samebits.ops.paging import Paging
 
 UNUSED = tl.constexpr(2**31 - 1)  # the reach of a -1 pick
+SHARE = 128  # sorted entries for each program
+FEW_ROWS = 64  # up to here, sorting costs more than it saves
 
 
-class Tiles(NamedTuple):
-    entries: int  # for each program; with more than 1 they are sorted
-    rows: int  # (entry, head) pairs in a tile
-    warps: int
-    stages: int
-
-
-TILINGS = (Tiles(1, 16, 4, 1), Tiles(128, 64, 4, 3))
-
-
-def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    picks: Tensor,
-    paging: Paging,
-    block: int,
-    tiles: Tiles | None = None,
-    ones: bool = True,
-    prefetch: bool = False,
-    store: str = ".cs",
-) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, picks: Tensor, paging: Paging, block: int) -> Tensor:
     q, k, v, picks = half_precision(q), half_precision(k), half_precision(v), aligned(picks)
     group, width, count = q.shape[1] // len(k), q.shape[2], picks.shape[2]
     check_key_tile(paging, block, width)
-    tiles = tiles or TILINGS[0 if paging.one_row_each or len(q) <= 64 else 1]
     out = torch.empty_like(q)
     partials, sums = scratch(q, count)
     shapes = {"HEADS": len(k), "COUNT": count, "BLOCK": block}
-    sizes = {
-        "GROUP": group,
-        "WIDTH": width,
-        "ROWS": max(tiles.rows, power_of_2(group)),
-        "warps": tiles.warps,
-        "ONES": ones,
-    }
+    sizes = {"GROUP": group, "WIDTH": width}
     for low in range(0, len(q), len(partials)):
         rows = slice(low, low + len(partials))
         entries = picks[rows].numel()
         operands = (q[rows], k, v, partials, sums, score_scale(width))
         where = (picks, places(paging), low, k.shape[1])
-        if tiles.entries == 1:
-            launch(_attend_one, (entries,), *operands, *where, **shapes, **sizes)
+        if paging.one_row_each or len(q) <= FEW_ROWS:
+            launch(_attend_one, (entries,), *operands, *where, **shapes, **sizes, ROWS=max(16, power_of_2(group)))
         else:
             reaches = picks.new_empty(entries)
             launch(_list_reaches, (cdiv(entries, 512),), reaches, entries, *where, **shapes, LANES=512)
             launch(
                 _attend_sorted,
-                (cdiv(entries, tiles.entries),),
+                (cdiv(entries, SHARE),),
                 *(*operands, *reaches.sort(), entries),
                 COUNT=count,
                 BLOCK=block,
-                ENTRIES=tiles.entries,
-                PREFETCH=prefetch,
-                STORE=store,
-                stages=tiles.stages,
+                SHARE=SHARE,
+                ROWS=max(64, power_of_2(group)),
                 **sizes,
             )
         merge(partials, sums, out[rows], group)
@@ -137,9 +107,7 @@ def _write_partials(
     entry: tl.tensor,
     reach: tl.tensor,
     live: tl.tensor,
-    STORE: tl.constexpr,
     GROUP: tl.constexpr,
-    ONES: tl.constexpr,
 ) -> None:
     """One tile, whose rows are the heads of one entry after another."""
     ROWS: tl.constexpr = live.shape[0]
@@ -148,8 +116,8 @@ def _write_partials(
     heads, channels = tl.arange(0, ROWS) % GROUP, tl.arange(0, WIDTH)[None, :]
     target = (entry * GROUP + heads).to(tl.int64)
     visible = tl.arange(0, BLOCK)[None, :] <= (reach % BLOCK)[:, None]
-    partial, log_sum = finish(absorb(empty(ROWS, WIDTH, ONES), queries, keys, values, visible, scale, True), keys.dtype)
-    tl.store(partials + target[:, None] * WIDTH + channels, partial, mask=live[:, None], cache_modifier=STORE)
+    partial, log_sum = finish(absorb(empty(ROWS, WIDTH), queries, keys, values, visible, scale, True), keys.dtype)
+    tl.store(partials + target[:, None] * WIDTH + channels, partial, mask=live[:, None], cache_modifier=".cs")
     tl.store(sums + target, log_sum, mask=live)
 
 
@@ -171,7 +139,6 @@ def _attend_one(
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
-    ONES: tl.constexpr,
 ) -> None:
     begin()
     entry, lanes = tl.program_id(0), tl.arange(0, ROWS)
@@ -183,7 +150,12 @@ def _attend_one(
         row, count = reach // BLOCK * BLOCK, reach % BLOCK + 1
         keys, values = key_tile(k, row, count, BLOCK, WIDTH), key_tile(v, row, count, BLOCK, WIDTH)
         reaches = tl.full((ROWS,), reach, tl.int32)
-        _write_partials(queries, keys, values, partials, sums, scale, entry, reaches, lanes < GROUP, "", GROUP, ONES)
+        _write_partials(queries, keys, values, partials, sums, scale, entry, reaches, lanes < GROUP, GROUP)
+
+
+@triton.jit
+def _entries(values: tl.tensor, index: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    return tl.load(values + index, mask=index < stop, other=0).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["entries"])
@@ -199,64 +171,36 @@ def _attend_sorted(
     entries: tl.tensor,
     COUNT: tl.constexpr,
     BLOCK: tl.constexpr,
-    ENTRIES: tl.constexpr,
+    SHARE: tl.constexpr,
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
-    ONES: tl.constexpr,
-    PREFETCH: tl.constexpr,
-    STORE: tl.constexpr,
 ) -> None:
     """Each program takes an equal share of the sorted entries, and goes through the blocks in it."""
     begin()
-    base, lanes = tl.program_id(0) * ENTRIES, tl.arange(0, ROWS)
-    share = base + tl.arange(0, ENTRIES)
+    base, lanes = tl.program_id(0) * SHARE, tl.arange(0, ROWS)
+    share = base + tl.arange(0, SHARE)
     mine = tl.load(reaches + share, mask=share < entries, other=UNUSED)
     first, used = base, base + tl.sum((mine != UNUSED).to(tl.int32))
+    STEP: tl.constexpr = ROWS // GROUP
+    offsets = tl.where(lanes < STEP * GROUP, lanes // GROUP, SHARE)
     while first < used:
         row = tl.load(reaches + first) // BLOCK * BLOCK
         stop = base + tl.sum((mine < row + BLOCK).to(tl.int32))
         count = tl.load(reaches + stop - 1) - row + 1
         keys, values = key_tile(k, row, count, BLOCK, WIDTH), key_tile(v, row, count, BLOCK, WIDTH)
-        STEP: tl.constexpr = ROWS // GROUP
-        offsets = tl.where(lanes < STEP * GROUP, lanes // GROUP, ENTRIES)
-        if PREFETCH:
-            entry = tl.load(order + first + offsets, mask=first + offsets < stop, other=0).to(tl.int32)
-            upcoming = tl.load(order + first + STEP + offsets, mask=first + STEP + offsets < stop, other=0).to(tl.int32)
-            queries = _queries(q, entry, first + offsets < stop, COUNT, GROUP, WIDTH)
-            for tile in range(first, stop, STEP):
-                index = tile + offsets
-                later = tl.load(order + index + 2 * STEP, mask=index + 2 * STEP < stop, other=0).to(tl.int32)
-                ahead = _queries(q, upcoming, index + STEP < stop, COUNT, GROUP, WIDTH)
-                reach = tl.load(reaches + index, mask=index < stop, other=0)
-                _write_partials(
-                    queries, keys, values, partials, sums, scale, entry, reach, index < stop, STORE, GROUP, ONES
-                )
-                entry, upcoming, queries = upcoming, later, ahead
-        else:
-            for tile in range(first, stop, STEP):
-                index = tile + offsets
-                live = index < stop
-                entry, reach = (
-                    tl.load(order + index, mask=live, other=0).to(tl.int32),
-                    tl.load(reaches + index, mask=live, other=0),
-                )
-                _write_partials(
-                    _queries(q, entry, live, COUNT, GROUP, WIDTH),
-                    keys,
-                    values,
-                    partials,
-                    sums,
-                    scale,
-                    entry,
-                    reach,
-                    live,
-                    STORE,
-                    GROUP,
-                    ONES,
-                )
+        # Triton's pipeliner would wait for these gathers as soon as it issues them, so they are staged by hand.
+        entry, upcoming = _entries(order, first + offsets, stop), _entries(order, first + offsets + STEP, stop)
+        queries = _queries(q, entry, first + offsets < stop, COUNT, GROUP, WIDTH)
+        for tile in range(first, stop, STEP):
+            index = tile + offsets
+            later = _entries(order, index + 2 * STEP, stop)
+            ahead = _queries(q, upcoming, index + STEP < stop, COUNT, GROUP, WIDTH)
+            reach = _entries(reaches, index, stop)
+            _write_partials(queries, keys, values, partials, sums, scale, entry, reach, index < stop, GROUP)
+            entry, upcoming, queries = upcoming, later, ahead
         first = stop
-    if used < base + ENTRIES:
+    if used < base + SHARE:
         unused = (share >= used) & (share < entries)
         targets = tl.load(order + share, mask=unused, other=0) * GROUP
         for head in range(GROUP):

@@ -1,7 +1,5 @@
 """Dense and windowed attention. There is a partial for each `SEGMENT` positions, in prefill as in decode."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -24,41 +22,21 @@ from samebits.ops.paging import Paging
 SEGMENT = 2048
 
 
-class Tiles(NamedTuple):
-    rows: int  # (token, head) pairs
-    warps: int
-    stages: int
-    bulk: bool
-
-
-TILINGS = (Tiles(16, 4, 3, False), Tiles(128, 8, 3, True))
-
-
 def keys_in_tile(width: int) -> int:
     """The online softmax rescales between tiles, so this sets bits, and follows only the chip and the model."""
     return min(128, (16384 if chip().shared > 200_000 else 4096) // width)
 
 
-def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    paging: Paging,
-    window: int | None,
-    tiles: Tiles | None = None,
-    ones: bool = True,
-    keys: int = 0,
-    segment: int = SEGMENT,
-) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, paging: Paging, window: int | None) -> Tensor:
     q, k, v = half_precision(q), half_precision(k), half_precision(v)
     group, width = q.shape[1] // len(k), q.shape[2]
-    keys = keys or keys_in_tile(width)
+    keys = keys_in_tile(width)
     check_key_tile(paging, keys, width)
-    tiles = tiles or TILINGS[0 if paging.one_row_each else 1]
-    height = max(tiles.rows, power_of_2(group))
-    parts = cdiv(paging.longest, segment)
+    # A tile's rows are (token, head) pairs.
+    height = max(16 if paging.one_row_each else min(128, 16384 // width), power_of_2(group))
+    parts = cdiv(paging.longest, SEGMENT)
     if window is not None:
-        parts = min(parts, cdiv(window + height, segment) + 1)
+        parts = min(parts, cdiv(window + height, SEGMENT) + 1)
     out = torch.empty_like(q)
     # Merging a single partial changes no bit, so it can be written straight to the output.
     partials, sums = scratch(q, parts) if parts > 1 else (out, None)
@@ -67,18 +45,17 @@ def attention(
         launch(
             _attend,
             (count_query_tiles(paging, rows, height // group) * len(k), parts),
-            *(q, key_source(k, keys, tiles.bulk), key_source(v, keys, tiles.bulk), v, partials, sums, places(paging)),
+            *(q, key_source(k, keys), key_source(v, keys), v, partials, sums, places(paging)),
             *(len(paging.table), rows.start, rows.stop, k.shape[1], score_scale(width)),
             WINDOW=window,
-            SEGMENT=segment,
+            SEGMENT=SEGMENT,
             HEADS=len(k),
             GROUP=group,
             WIDTH=width,
             ROWS=height,
             KEYS=keys,
-            ONES=ones,
-            warps=tiles.warps,
-            stages=tiles.stages,
+            warps=max(4, height // 16),
+            stages=3,
         )
         if sums is not None:
             merge(partials, sums, out[rows.start : rows.stop], group)
@@ -106,7 +83,6 @@ def _attend(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    ONES: tl.constexpr,
 ) -> None:
     begin()
     head, part = tl.program_id(0) % HEADS, tl.program_id(1)
@@ -136,7 +112,7 @@ def _attend(
 
     source = (rows.to(tl.int64) * HEADS + head) * GROUP + lanes % GROUP
     queries = tl.load(q + source[:, None] * WIDTH + channels, mask=live[:, None], other=0.0)
-    state = empty(ROWS, WIDTH, ONES)
+    state = empty(ROWS, WIDTH)
     for phase in tl.static_range(0 if WINDOW is not None else 1, 3):
         phase_start = start if phase == 0 else inner if phase == 1 else outer
         phase_end = inner if phase == 0 else outer if phase == 1 else end

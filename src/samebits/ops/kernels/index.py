@@ -25,11 +25,11 @@ class Tiles(NamedTuple):
     rows: int  # (token, head) pairs
     warps: int
     stages: int
-    bulk: bool
     waves: int  # programs for each core, which sets how many blocks each takes
 
 
-TILINGS = (Tiles(16, 4, 3, False, 4), Tiles(128, 4, 2, True, 16))
+# Prefill has no pipeline, so that three programs fit on a core and hide one another's maxima.
+DECODE, PREFILL = Tiles(16, 4, 2, 12), Tiles(128, 4, 1, 16)
 
 
 def block_scores(
@@ -38,7 +38,7 @@ def block_scores(
     q, k = half_precision(q), half_precision(k)
     (rows, heads, width), blocks = q.shape, cdiv(paging.longest, block)
     check_key_tile(paging, block, width)
-    tiles = tiles or TILINGS[0 if paging.one_row_each else 1]
+    tiles = tiles or (DECODE if paging.one_row_each else PREFILL)
     height = max(tiles.rows, power_of_2(heads))
     scores = q.new_empty(rows, heads, cdiv(blocks, 16) * 16, dtype=torch.float32)
     lengths = torch.empty_like(paging.positions)
@@ -47,7 +47,7 @@ def block_scores(
     launch(
         _block_scores,
         (query_tiles, cdiv(blocks, share)),
-        *(q, key_source(k, block, tiles.bulk), scores, lengths, places(paging)),
+        *(q, key_source(k, block), scores, lengths, places(paging)),
         *(len(paging.table), rows, share, scores.shape[2]),
         LOCAL=local,
         BLOCK=block,

@@ -11,6 +11,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 from triton.runtime import driver
 
+from samebits.ops import limits
 from samebits.ops.backend import require
 
 # A pointer or a descriptor. Kernels quote this annotation, as Triton evaluates the others.
@@ -63,7 +64,7 @@ def aligned(x: Tensor) -> Tensor:
 def half_precision(x: Tensor) -> Tensor:
     """An operand for the tensor cores."""
     require(x.dtype in (torch.bfloat16, torch.float16), "the GPU kernels take bfloat16 or float16")
-    require(x.shape[-1] % 8 == 0, "on a GPU, widths must be multiples of 8")
+    limits.check_row(x.shape[-1])
     return aligned(x)
 
 

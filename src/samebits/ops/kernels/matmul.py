@@ -1,51 +1,48 @@
 """The linear layer."""
 
+import functools
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from samebits.ops.kernels.launch import Source, aligned, begin, cdiv, chip, half_precision, launch
 from samebits.ops.kernels.product import Tiles, multiply, place, write
 from samebits.ops.matmul import Gate
 
-TILINGS = (Tiles(16, 32, 256, 2, 5), Tiles(64, 64, 128, 4, 5, True), Tiles(128, 256, 64, 8, 3, True))
+# For up to 16 rows: narrow tiles keep every core reading.
+THIN = (Tiles(16, 16, 256, 2, 6), Tiles(16, 32, 256, 4, 4), Tiles(16, 64, 128, 4, 4))
+# For more, with the time that one tile takes on a busy H100, in microseconds for each 1,024 of K.
+WIDE = {
+    Tiles(64, 32, 256, 4, 4, True): 2.0,
+    Tiles(64, 64, 128, 4, 6, True): 2.9,
+    Tiles(64, 128, 128, 4, 4, True): 4.2,
+    Tiles(128, 128, 64, 8, 6, True): 6.2,
+    Tiles(128, 256, 64, 8, 3, True): 11.0,
+}
+TILINGS = (*THIN, *WIDE)
 
 
-def choose_tiles(rows: int, outputs: int) -> Tiles:
-    return TILINGS[0 if rows <= 16 else 1 if rows <= 512 else 2]
+@functools.lru_cache(maxsize=1024)
+def choose_tiles(rows: int, outputs: int, cores: int) -> Tiles:
+    if rows <= 16:
+        return THIN[0 if outputs <= 16 * cores else 1 if outputs <= 64 * cores else 2]
+    return min(WIDE, key=lambda tiles: cdiv(cdiv(rows, tiles.m) * cdiv(outputs, tiles.n), cores) * WIDE[tiles])
 
 
 def linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    gate: Gate | None,
-    fp32: bool,
-    tiles: Tiles | None = None,
-    persistent: bool = False,
-    bulk_out: bool = False,
+    x: Tensor, weight: Tensor, bias: Tensor | None, gate: Gate | None, fp32: bool, tiles: Tiles | None = None
 ) -> Tensor:
     x, weight = half_precision(x), half_precision(weight)
     (rows, depth), columns = x.shape, len(weight) // (1 if gate is None else 2)
     out = x.new_empty(rows, columns, dtype=torch.float32 if fp32 else x.dtype)
-    if rows == 0:
-        return out
-    tiles = (tiles or choose_tiles(rows, len(weight))).fitted()
-    programs = cdiv(rows, tiles.m) * cdiv(columns, tiles.columns(gate))
+    tiles = (tiles or choose_tiles(rows, len(weight), chip().cores)).fitted()
     launch(
         _linear,
-        (min(programs, chip().cores) if persistent else programs,),
-        TensorDescriptor.from_tensor(x, [tiles.m, tiles.k]) if tiles.bulk else x,
-        tiles.weight(weight, gate),
-        None if bias is None else aligned(bias),
-        TensorDescriptor.from_tensor(out, [tiles.m, tiles.columns(gate)]) if bulk_out else out,
-        rows,
-        columns,
-        depth,
-        PERSISTENT=persistent,
+        (cdiv(rows, tiles.m) * cdiv(columns, tiles.columns(gate)),),
+        *(tiles.input(x), tiles.weight(weight, gate), None if bias is None else aligned(bias), out),
+        *(rows, columns, depth),
         **tiles.options(depth, gate),
     )
     return out
@@ -56,11 +53,10 @@ def _linear(
     x: "Source",
     w: "Source",
     bias: tl.tensor,
-    out: "Source",
+    out: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
-    PERSISTENT: tl.constexpr,
     GATE: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -69,14 +65,7 @@ def _linear(
 ) -> None:
     begin()
     COLUMNS: tl.constexpr = BN if GATE is None else BN // 2
-    DTYPE: tl.constexpr = out.dtype if isinstance(out, tl.tensor_descriptor) else out.dtype.element_ty
-    down, across = tl.cdiv(M, BM), tl.cdiv(N, COLUMNS)
-    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=PERSISTENT):
-        m, n = place(tile, down, across)
-        rows = m * BM + tl.arange(0, BM)
-        at = m * BM if isinstance(x, tl.tensor_descriptor) else rows
-        y = multiply(x, at, rows < M, w, 0, n * COLUMNS, N, K, bias, DTYPE, GATE, BN, BK, RAGGED_K)
-        if isinstance(out, tl.tensor_descriptor):
-            out.store([m * BM, n * COLUMNS], y.to(DTYPE))
-        else:
-            write(out, rows, rows < M, n * COLUMNS, N, y)
+    m, n = place(tl.program_id(0), tl.cdiv(M, BM), tl.cdiv(N, COLUMNS))
+    rows = m * BM + tl.arange(0, BM)
+    y = multiply(x, m * BM, rows, rows < M, w, 0, n * COLUMNS, N, K, bias, out.dtype.element_ty, GATE, BN, BK, RAGGED_K)
+    write(out, rows, rows < M, n * COLUMNS, N, y)

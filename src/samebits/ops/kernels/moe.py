@@ -1,58 +1,54 @@
-"""Grouped experts. A *pair* is one slot of one row; intermediate results have a row for each pair."""
+"""Grouped experts.
 
+A *pair* is one slot of one row. A tile holds pairs of one expert. The gated result is stored tile by tile, and the
+experts' outputs pair by pair.
+"""
+
+import math
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from samebits.ops.kernels.launch import Source, aligned, begin, cdiv, half_precision, launch, power_of_2, program
+from samebits.ops.kernels.launch import Source, aligned, begin, cdiv, half_precision, launch, program
 from samebits.ops.kernels.product import Tiles, multiply, place, write
 from samebits.ops.matmul import Gate
 
-TILINGS = (Tiles(16, 32, 256, 2, 4), Tiles(64, 128, 64, 4, 4, True), Tiles(128, 256, 64, 8, 4, True))
-
-
-def choose_tiles(pairs: int, experts: int) -> Tiles:
-    return TILINGS[0 if pairs <= 12 * experts else 1 if pairs <= 56 * experts else 2]
+# By the most pairs for each expert, on average, that they suit.
+TILINGS = {
+    8: Tiles(16, 64, 128, 4, 4),
+    20: Tiles(32, 128, 128, 4, 3, True),
+    52: Tiles(64, 128, 64, 4, 4, True),
+    math.inf: Tiles(128, 256, 64, 8, 4, True),
+}
 
 
 def experts(
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    gate: Gate,
-    tiles: Tiles | None = None,
-    halve: bool = False,
+    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, gate: Gate, tiles: Tiles | None = None
 ) -> Tensor:
     x, ids = half_precision(x), aligned(ids)
     (rows, slots), pairs, hidden = ids.shape, ids.numel(), x.shape[1]
-    tiles = (tiles or choose_tiles(pairs, len(down))).fitted()
+    tiles = (tiles or next(each for most, each in TILINGS.items() if pairs <= most * len(down))).fitted()
     if rows <= tiles.m == 16:
         # Every expert's rows fit one tile, which finds them itself.
         count, work = pairs, None
     else:
         count = pairs // tiles.m + min(len(down), pairs)
         work = ids.new_empty(count, 2 + tiles.m)
-        scan = min(4096, max(256, power_of_2(pairs)))
-        launch(_plan, (len(down),), ids, work, pairs, count, BM=tiles.m, SCAN=scan, warps=max(1, scan // 512))
+        scan = 512 if pairs <= 1024 else 4096
+        launch(_plan, (len(down),), ids, work, pairs, count, BM=tiles.m, SCAN=scan, warps=scan // 512)
 
-    def grouped(source: Tensor, weight: Tensor, gate: Gate | None) -> Tensor:
-        out = source.new_empty(pairs, weight.shape[1] // (1 if gate is None else 2))
+    gated, outputs = x.new_empty(count * tiles.m, down.shape[2]), x.new_empty(pairs, hidden)
+    for source, weight, target, activation in [(x, gate_up, gated, gate), (tiles.input(gated), down, outputs, None)]:
         launch(
             _grouped,
-            (count * cdiv(out.shape[1], tiles.columns(gate)),),
-            *(source, tiles.weight(half_precision(weight), gate), out, ids, work),
-            *(rows, count, out.shape[1], source.shape[1]),
+            (count * cdiv(target.shape[1], tiles.columns(activation)),),
+            *(source, tiles.weight(half_precision(weight), activation), target, ids, work),
+            *(rows, count, target.shape[1], weight.shape[2]),
             SLOTS=slots,
-            HALVE=halve,
-            **tiles.options(source.shape[1], gate),
+            **tiles.options(weight.shape[2], activation),
         )
-        return out
-
-    outputs = grouped(grouped(x, gate_up, gate), down, None)
     out = torch.empty_like(x)
     launch(_combine, (rows, cdiv(hidden, 1024)), outputs, aligned(weights), out, hidden, SLOTS=slots, BLOCK=1024)
     return out
@@ -90,31 +86,9 @@ def _plan(
         tl.store(work + tile * (2 + BM) + 1, tl.minimum(found - (tile - start) * BM, BM), mask=tile < stop)
 
 
-@triton.jit
-def _tile(
-    x: tl.tensor,
-    w: "Source",
-    out: tl.tensor,
-    expert: tl.tensor,
-    pairs: tl.tensor,
-    live: tl.tensor,
-    column: tl.tensor,
-    N: tl.tensor,
-    K: tl.tensor,
-    SLOTS: tl.constexpr,
-    GATE: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-    RAGGED_K: tl.constexpr,
-) -> None:
-    source = pairs if GATE is None else pairs // SLOTS
-    y = multiply(x, source, live, w, expert, column, N, K, None, out.dtype.element_ty, GATE, BN, BK, RAGGED_K)
-    write(out, pairs, live, column, N, y)
-
-
 @triton.jit(do_not_specialize=["rows", "tiles"])
 def _grouped(
-    x: tl.tensor,
+    x: "Source",
     w: "Source",
     out: tl.tensor,
     ids: tl.tensor,
@@ -124,7 +98,6 @@ def _grouped(
     N: tl.tensor,
     K: tl.tensor,
     SLOTS: tl.constexpr,
-    HALVE: tl.constexpr,
     GATE: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -142,19 +115,20 @@ def _grouped(
         for slot in tl.static_range(SLOTS):
             pair = lanes * SLOTS + slot
             pairs = tl.where(tl.load(ids + pair, mask=lanes < rows, other=-1) == expert, pair, pairs)
-        if tl.min(tl.where(pairs < 0, tile, pairs)) == tile:
-            _tile(x, w, out, expert, pairs, pairs >= 0, n * COLUMNS, N, K, SLOTS, GATE, BN, BK, RAGGED_K)
+        idle = tl.min(tl.where(pairs < 0, tile, pairs)) != tile
     else:
         entry = work + tile * (2 + BM)
         expert, count = tl.load(entry), tl.load(entry + 1)
-        if count > (BM // 2 if HALVE else 0):
-            pairs = tl.load(entry + 2 + lanes, mask=lanes < count, other=0)
-            _tile(x, w, out, expert, pairs, lanes < count, n * COLUMNS, N, K, SLOTS, GATE, BN, BK, RAGGED_K)
-        elif HALVE:
-            if count > 0:
-                few = tl.arange(0, BM // 2)
-                some = tl.load(entry + 2 + few, mask=few < count, other=0)
-                _tile(x, w, out, expert, some, few < count, n * COLUMNS, N, K, SLOTS, GATE, BN, BK, RAGGED_K)
+        pairs = tl.load(entry + 2 + lanes, mask=lanes < count, other=-1)
+        idle = count <= 0
+    if idle:
+        return
+    own, live, column = tile * BM + lanes, pairs >= 0, n * COLUMNS
+    sources = own if GATE is None else pairs // SLOTS
+    y = multiply(
+        x, tile * BM, sources, live, w, expert, column, N, K, None, out.dtype.element_ty, GATE, BN, BK, RAGGED_K
+    )
+    write(out, pairs if GATE is None else own, live, column, N, y)
 
 
 @triton.jit

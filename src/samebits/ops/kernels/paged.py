@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from samebits.ops import limits
 from samebits.ops.backend import require
 from samebits.ops.kernels.launch import Source, cdiv, chip
 from samebits.ops.paging import Paging
@@ -31,14 +32,14 @@ def places(paging: Paging) -> Places:
 
 
 def check_key_tile(paging: Paging, keys: int, width: int) -> None:
-    require(width in (16, 32, 64, 128, 256), "on a GPU, a head's width must be 16, 32, 64, 128 or 256")
-    require(keys in (16, 32, 64, 128), "on a GPU, a block must hold 16, 32, 64 or 128 keys")
+    limits.check_head(width)
+    limits.check_block(keys)
     require(paging.page_size % keys == 0, f"on a GPU, page_size must be a multiple of {keys}")
 
 
-def key_source(cache: Tensor, keys: int, bulk: bool) -> Tensor | TensorDescriptor:
+def key_source(cache: Tensor, keys: int) -> Tensor | TensorDescriptor:
     """A cache as `key_tile` reads it."""
-    if bulk and chip().hopper:
+    if chip().hopper:
         return TensorDescriptor.from_tensor(cache.flatten(0, 1), [keys, cache.shape[2]])
     return cache
 

@@ -28,12 +28,9 @@ def scratch(q: Tensor, parts: int) -> tuple[Tensor, Tensor]:
 
 
 @triton.jit
-def empty(ROWS: tl.constexpr, WIDTH: tl.constexpr, ONES: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def empty(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The running maximum, denominator and output before any key. A finite maximum keeps masked tiles free of NaN."""
-    if ONES:
-        return tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS, 8), tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
-    else:
-        return tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
+    return tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS, 8), tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
 
 
 @triton.jit
@@ -46,32 +43,26 @@ def absorb(
     if visible is not None:
         scores = tl.where(visible, scores, -float("inf"))
     new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-    p = tl.exp2(tl.fma(scores, scale, -new_top[:, None]))
-    fade = tl.exp2(top - new_top)
+    p = tl.exp2(tl.fma(scores, scale, -new_top[:, None])).to(v.dtype)
     if not FIRST:
-        out *= fade[:, None]
-    if len(mass.shape) == 2:
-        if not FIRST:
-            mass *= fade[:, None]
-        # The order of `tl.sum` follows the tile's layout. The tensor core's does not.
-        mass = tl.dot(p.to(v.dtype), tl.full((k.shape[0], 8), 1.0, v.dtype), mass)
-    else:
-        mass = mass * fade + tl.sum(p, 1)
-    return new_top, mass, tl.dot(p.to(v.dtype), v, out)
+        fade = tl.exp2(top - new_top)[:, None]
+        mass, out = mass * fade, out * fade
+    # The denominator is a product with ones: `tl.sum` orders by the tile's layout, and the tensor core does not.
+    return new_top, tl.dot(p, tl.full((k.shape[0], 8), 1.0, v.dtype), mass), tl.dot(p, v, out)
 
 
 @triton.jit
 def finish(state: tl.tuple, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The partial and its log-sum-exp."""
     top, mass, out = state
-    if len(mass.shape) == 2:
-        mass = tl.max(mass, 1)
+    mass = tl.max(mass, 1)
     return (out * (1.0 / mass)[:, None]).to(DTYPE), top + tl.log2(mass)
 
 
-def merge(partials: Tensor, sums: Tensor, out: Tensor, group: int, rows: int = 8, warps: int = 4) -> None:
+def merge(partials: Tensor, sums: Tensor, out: Tensor, group: int) -> None:
     """Fill `out [rows, heads, width]` from the first rows of the scratch."""
     count, parts = out.shape[0] * out.shape[1], partials.shape[1] // out.shape[1]
+    rows = 1 if count <= 256 else 8
     launch(
         _merge,
         (cdiv(count, rows),),
@@ -80,7 +71,7 @@ def merge(partials: Tensor, sums: Tensor, out: Tensor, group: int, rows: int = 8
         WIDTH=out.shape[2],
         ROWS=rows,
         UNROLL=4 if parts <= 4 else 16,
-        warps=warps,
+        warps=max(1, rows // 2),
     )
 
 
@@ -111,10 +102,11 @@ def _merge(
         log_sums, loaded = (), ()
         for i in tl.static_range(UNROLL):
             live = (rows < count) & (first + i < parts)
-            log_sums += (tl.load(sums + base + (first + i) * GROUP, mask=live, other=-float("inf")),)
+            log_sum = tl.load(sums + base + (first + i) * GROUP, mask=live, other=-float("inf"))
+            log_sums += (log_sum,)  # type: ignore[assignment]
         for i in tl.static_range(UNROLL):
             source = partials + (base + (first + i) * GROUP) * WIDTH + channels
-            loaded += (tl.load(source, mask=log_sums[i] != -float("inf"), other=0.0),)
+            loaded += (tl.load(source, mask=log_sums[i] != -float("inf"), other=0.0),)  # type: ignore[assignment]
         for i in tl.static_range(UNROLL):
             weight = tl.exp2(log_sums[i] - top)
             mass += weight

@@ -41,6 +41,10 @@ class Tiles(NamedTuple):
     def columns(self, gate: Gate | None) -> int:
         return self.n if gate is None else self.n // 2
 
+    def input(self, x: Tensor) -> Tensor | TensorDescriptor:
+        """`[rows, K]` as `multiply` reads it, if a tile's rows are adjacent."""
+        return TensorDescriptor.from_tensor(x, [self.m, self.k]) if self.bulk and len(x) else x
+
     def weight(self, weight: Tensor, gate: Gate | None) -> Tensor | TensorDescriptor:
         """`[..., N, K]` as `multiply` reads it."""
         if not self.bulk:
@@ -73,6 +77,7 @@ def _read(
 @triton.jit
 def multiply(
     x: "Source",
+    first: tl.tensor,
     rows: tl.tensor,
     live: tl.tensor,
     w: "Source",
@@ -89,7 +94,7 @@ def multiply(
 ) -> tl.tensor:
     """An fp32 tile of `x @ w[matrix].T + bias`, gated if `GATE`, from `column` of `N` on.
 
-    `rows` holds the tile's rows of `x`, or just the first if `x` is a descriptor.
+    The tile's rows of `x` start at `first` if it is a descriptor, and are `rows` otherwise.
     """
     PARTS: tl.constexpr = 1 if GATE is None else 2
     lanes = tl.arange(0, BN)
@@ -98,7 +103,7 @@ def multiply(
     total = tl.zeros((live.shape[0], BN), tl.float32)
     for k in range(0, K, BK):
         if isinstance(x, tl.tensor_descriptor):
-            a = x.load([rows, k])
+            a = x.load([first, k])
         else:
             a = _read(x + rows.to(tl.int64) * K, live, k, K, BK, RAGGED_K)
         if isinstance(w, tl.tensor_descriptor):

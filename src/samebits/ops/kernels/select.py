@@ -38,7 +38,11 @@ def choose(scores: tl.tensor, length: tl.tensor, k: tl.tensor) -> tuple[tl.tenso
     # Integers in the order of the floats. Adding zero turns -0 into +0.
     bits = tl.where(scores != scores, float("inf"), scores + 0.0).to(tl.int32, bitcast=True)
     keys = tl.where(live, bits ^ ((bits >> 31) & 0x7FFFFFFF), -0x80000000)
-    low, high = tl.min(tl.where(live, keys, 0x7FFFFFFF)), tl.max(keys)
+    # A forced choice scores infinity, and would cost the search eight steps through empty exponents.
+    finite = keys < 0x7F800000
+    forced = tl.sum((~finite).to(tl.int32))
+    low = tl.min(tl.where(live, keys, 0x7FFFFFFF))
+    high = tl.where(forced >= k, 0x7F800000, tl.max(tl.where(finite, keys, -0x80000000)))
     count = length + tl.zeros_like(low)  # of keys that are at least `low`
     while (count > k) & (low < high):
         middle = (low | high) - ((low ^ high) >> 1)

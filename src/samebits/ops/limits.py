@@ -1,0 +1,15 @@
+"""Shapes that the GPU kernels cannot take. The references take any."""
+
+from samebits.ops.backend import require
+
+
+def check_row(width: int) -> None:
+    require(width % 8 == 0, f"on a GPU, widths must be multiples of 8, and one is {width}")
+
+
+def check_head(width: int) -> None:
+    require(width in (16, 32, 64, 128, 256), f"on a GPU, a head's width must be 16, 32, 64, 128 or 256, not {width}")
+
+
+def check_block(keys: int) -> None:
+    require(keys in (16, 32, 64, 128), f"on a GPU, a block must hold 16, 32, 64 or 128 keys, not {keys}")

@@ -1,0 +1,53 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+import samebits
+from samebits import Engine, Sampling
+from samebits.engine.pool import Pool
+from samebits.engine.sizing import Sizing
+from samebits.layers.batch import State
+from tests.helpers import assert_same_rollouts, assert_scoring_agrees, random_prompts
+
+CPU = torch.device("cpu")
+SHORT = Sampling(max_tokens=4, seed=0, ignore_eos=True)
+
+
+def test_the_budget_is_what_is_allocated_for_every_kind_of_state():
+    states = [State(2, 64, torch.bfloat16), State(1, 512, torch.uint8, every=4), State(1, 32, torch.float32, window=40)]
+    sizing = Sizing(states, page=16, max_running=8, max_batch_tokens=64)
+    tokens = sizing.choose_tokens(None, 0.5, 10**7, CPU)
+    pool = Pool(sizing, tokens, CPU, prefix_cache=True)
+    assert sum(tensor.nbytes for tensor in pool.cache.values()) == pool.bytes <= 2**30 < sizing.bytes(tokens + 16)
+    assert [tensor.shape[1] for tensor in pool.cache.values()] == [tokens, tokens // 4, 72 * 16]
+
+
+def test_a_pool_larger_than_memory_is_refused():
+    with pytest.raises(ValueError, match=r"cache_tokens=\d+ needs"):
+        Engine(samebits.load("tiny-llama"), cache_tokens=10**13)
+
+
+def test_a_window_holds_few_pages_and_prefix_hits_end_where_it_survives():
+    model, (prompt,) = samebits.load("tiny-qwen2", device="cpu"), random_prompts([1000])
+    engine = Engine(model, max_batch_tokens=32, max_running=1, cache_tokens=2048)
+    assert engine._pool.pages[40].count * 16 < 200
+    first = engine.generate([prompt], SHORT)
+    again = engine.generate([prompt], SHORT)
+    assert_same_rollouts(again, first)
+    # The window at position 500 was evicted long ago.
+    fork = engine.generate([[*prompt[:500], 1]], SHORT)
+    assert [again[0].cached_tokens, fork[0].cached_tokens] == [992, 0]
+    assert_scoring_agrees(model, fork)
+
+
+def test_generated_tokens_are_cached_for_the_next_turn():
+    engine = Engine(samebits.load("tiny-llama", device="cpu"))
+    (turn,) = engine.generate([[1, 2, 3]], replace(SHORT, max_tokens=40))
+    assert engine.generate([[*turn.prompt_ids, *turn.token_ids, 9]], SHORT)[0].cached_tokens == 32
+
+
+def test_the_least_recently_used_prefix_is_evicted_from_its_end():
+    engine, (a, b, c) = Engine(samebits.load("tiny-llama", device="cpu"), cache_tokens=176), random_prompts([65] * 3)
+    hits = [engine.generate([prompt], SHORT)[0].cached_tokens for prompt in (a, b, a, c, b)]
+    assert hits == [0, 0, 64, 0, 32]

@@ -1,0 +1,96 @@
+"""What can be known of the kernels without a GPU."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import samebits
+from samebits import ops
+from samebits.layers.batch import Batch
+
+triton = pytest.importorskip("triton")
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def run_forward(model, spans):
+    """A meta tensor has no values, so this also shows that a forward pass never waits for the device."""
+    paging = ops.Paging.build(spans, [range(1024)] * len(spans), 128, "meta")
+    cache = {state: state.allocate(131072, model.device) for state in model.states}
+    model(Batch(meta(len(paging.positions), dtype=torch.int32), {state.window: paging for state in cache}, cache))
+
+
+def launch_everything():
+    from samebits.ops.kernels import matmul, moe
+
+    model = samebits.load("slice-m3", device="meta")
+    for spans in [range(131071, 131072)], [range(8192)]:
+        run_forward(model, spans)
+        paging = ops.Paging.build(spans, [range(1024)], 128, "meta")
+        for width, window in [(128, None), (64, 4096), (256, None)]:
+            cache = meta(8, 131072, width)
+            ops.attention(meta(len(spans[0]), 32, width), cache, cache, paging, window)
+
+    x, gate = meta(300, 4096), ops.Gate()
+    for tiles in matmul.TILINGS:
+        matmul.linear(x, meta(4096, 4096), None, None, True, tiles)
+        matmul.linear(x, meta(4096, 4096), meta(4096), gate, False, tiles)
+    routed = meta(300, 6, dtype=torch.int32), meta(300, 6, dtype=torch.float32)
+    for tiles in moe.TILINGS.values():
+        moe.experts(x, *routed, meta(64, 4096, 4096), meta(64, 4096, 2048), gate, tiles)
+
+    logits, floats, ints = (
+        meta(4, 200064, dtype=torch.float32),
+        meta(4, dtype=torch.float32),
+        meta(4, dtype=torch.int32),
+    )
+    ops.topk(logits, 20)
+    ops.logprobs(logits, ints[:, None], floats)
+    ops.sample(logits, floats, ints.long(), ints, ops.Filters(ints, floats, floats))
+
+
+def all_kernels():
+    modules = [module for name, module in sys.modules.items() if name.startswith("samebits.ops.kernels.")]
+    functions = {
+        value for module in modules for value in vars(module).values() if isinstance(value, triton.JITFunction)
+    }
+    return {function for function in functions if "    begin()" in function.src}
+
+
+@pytest.mark.parametrize("chip", ["sm_90", "sm_100", "sm_120", "gfx942", "gfx950"])
+def test_every_kernel_compiles_and_fits_in_shared_memory(chip):
+    from tests.chips import AbsentChip
+
+    absent = AbsentChip(chip)
+    triton.runtime.driver.set_active(absent)
+    try:
+        launch_everything()
+    finally:
+        triton.runtime.driver.set_active(None)
+    # Equality also shows that every kernel waits for the one before it.
+    assert set(absent.launched) == all_kernels()
+
+
+def test_kernels_match_float64_in_the_interpreter(pytestconfig):
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--interpret",
+        "-k",
+        "match",
+        "-m",
+        "not gpu",
+        "-W",
+        "ignore",
+        "tests/ops",
+    ]
+    environment = {**os.environ, "TRITON_INTERPRET": "1"}
+    result = subprocess.run(command, cwd=pytestconfig.rootpath, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-4000:]
