@@ -99,7 +99,7 @@ def _attend(
     positions = tl.minimum(earliest + lanes // GROUP, latest)[:, None]
     target = (((rows - low).to(tl.int64) * HEADS + head) * tl.num_programs(1) + part) * GROUP + lanes % GROUP
 
-    # Keys from `start` to `end` are read. Every row sees all those from `inner` to `outer`.
+    # Keys from `start` to `end` are read. No row comes before those up to `diagonal`.
     oldest = 0 if WINDOW is None else tl.maximum(earliest - WINDOW + 1, 0) // KEYS * KEYS
     segment = (oldest // SEGMENT + part) * SEGMENT
     start, end = tl.maximum(segment, oldest), tl.minimum(segment + SEGMENT, latest + 1)
@@ -107,27 +107,23 @@ def _attend(
         if sums is not None:
             tl.store(sums + target, -float("inf"), mask=live)
         return
-    outer = tl.maximum(tl.minimum(end, (earliest + 1) // KEYS * KEYS), start)
-    inner = start if WINDOW is None else tl.minimum(tl.maximum(tl.cdiv(latest - WINDOW + 1, KEYS) * KEYS, start), outer)
+    diagonal = tl.maximum(tl.minimum(end, (earliest + 1) // KEYS * KEYS), start)
 
     source = (rows.to(tl.int64) * HEADS + head) * GROUP + lanes % GROUP
     queries = tl.load(q + source[:, None] * WIDTH + channels, mask=live[:, None], other=0.0)
     state = empty(ROWS, WIDTH)
-    for phase in tl.static_range(0 if WINDOW is not None else 1, 3):
-        phase_start = start if phase == 0 else inner if phase == 1 else outer
-        phase_end = inner if phase == 0 else outer if phase == 1 else end
-        ahead = slot_of(at, sequence, tl.minimum(phase_start, latest))
-        for key in tl.range(phase_start, phase_end, KEYS, num_stages=None if phase == 1 else 1):
+    for tail in tl.static_range(2):
+        begin_at, end_at = diagonal if tail else start, end if tail else diagonal
+        ahead = slot_of(at, sequence, tl.minimum(begin_at, latest))
+        for key in tl.range(begin_at, end_at, KEYS, num_stages=1 if tail else None):
             row = head * slots + ahead
             ahead = slot_of(at, sequence, tl.minimum(key + KEYS, latest))
             keys = key_tile(k, row, None, KEYS, WIDTH)
-            if phase == 1:
-                state = absorb(state, queries, keys, key_tile(v, row, None, KEYS, WIDTH), None, scale, False)
-            else:
-                distance = positions - (key + tl.arange(0, KEYS))[None, :]
-                visible = distance >= 0 if WINDOW is None else (distance >= 0) & (distance < WINDOW)
-                values = key_tile(v_pointer, row, end - key, KEYS, WIDTH)
-                state = absorb(state, queries, keys, values, visible, scale, False)
+            # Values past the end may be NaN, which a weight of zero would not hide.
+            values = key_tile(v_pointer if tail else v, row, end - key if tail else None, KEYS, WIDTH)
+            distance = positions - (key + tl.arange(0, KEYS))[None, :]
+            visible = (distance >= 0) & (distance < WINDOW) if WINDOW is not None else distance >= 0 if tail else None
+            state = absorb(state, queries, keys, values, visible, scale, False)
     partial, log_sum = finish(state, q.dtype.element_ty)
     # A merge would turn -0 into +0.
     tl.store(partials + target[:, None] * WIDTH + channels, partial + 0.0, mask=live[:, None])

@@ -11,8 +11,11 @@ from samebits.ops.kernels.launch import Source, aligned, begin, cdiv, chip, half
 from samebits.ops.kernels.product import Tiles, multiply, place, write
 from samebits.ops.matmul import Gate
 
-# For up to 16 rows: narrow tiles keep every core reading.
-THIN = (Tiles(16, 16, 256, 2, 6), Tiles(16, 32, 256, 4, 4), Tiles(16, 64, 128, 4, 4))
+# For up to 8 and up to 16 rows: narrow tiles keep every core reading.
+THIN = {
+    8: (Tiles(8, 8, 512, 2, 4), Tiles(8, 32, 256, 4, 4), Tiles(8, 64, 128, 4, 4)),
+    16: (Tiles(16, 16, 512, 2, 4), Tiles(16, 32, 256, 4, 4), Tiles(16, 64, 128, 4, 4)),
+}
 # For more, with the time that one tile takes on a busy H100, in microseconds for each 1,024 of K.
 WIDE = {
     Tiles(64, 32, 256, 4, 4, True): 2.0,
@@ -21,13 +24,13 @@ WIDE = {
     Tiles(128, 128, 64, 8, 6, True): 6.2,
     Tiles(128, 256, 64, 8, 3, True): 11.0,
 }
-TILINGS = (*THIN, *WIDE)
+TILINGS = (*THIN[8], *THIN[16], *WIDE)
 
 
 @functools.lru_cache(maxsize=1024)
 def choose_tiles(rows: int, outputs: int, cores: int) -> Tiles:
     if rows <= 16:
-        return THIN[0 if outputs <= 16 * cores else 1 if outputs <= 64 * cores else 2]
+        return THIN[8 if rows <= 8 else 16][0 if outputs <= 16 * cores else 1 if outputs <= 64 * cores else 2]
     return min(WIDE, key=lambda tiles: cdiv(cdiv(rows, tiles.m) * cdiv(outputs, tiles.n), cores) * WIDE[tiles])
 
 

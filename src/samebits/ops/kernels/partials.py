@@ -91,18 +91,19 @@ def _merge(
     rows = program(0) * ROWS + tl.arange(0, ROWS)[:, None]
     channels = tl.arange(0, WIDTH)[None, :]
     base = rows // GROUP * parts * GROUP + rows % GROUP
+    own_parts = tl.where(rows < count, parts, 0)
     top = tl.full((ROWS, 1), -float("inf"), tl.float32)
     for first in range(0, parts, UNROLL):
         for i in tl.static_range(UNROLL):
-            live = (rows < count) & (first + i < parts)
-            top = tl.maximum(top, tl.load(sums + base + (first + i) * GROUP, mask=live, other=-float("inf")))
+            top = tl.maximum(
+                top, tl.load(sums + base + (first + i) * GROUP, mask=first + i < own_parts, other=-float("inf"))
+            )
     mass, total = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
     for first in range(0, parts, UNROLL):
         # All loads are issued before the first is used.
         log_sums, loaded = (), ()
         for i in tl.static_range(UNROLL):
-            live = (rows < count) & (first + i < parts)
-            log_sum = tl.load(sums + base + (first + i) * GROUP, mask=live, other=-float("inf"))
+            log_sum = tl.load(sums + base + (first + i) * GROUP, mask=first + i < own_parts, other=-float("inf"))
             log_sums += (log_sum,)  # type: ignore[assignment]
         for i in tl.static_range(UNROLL):
             source = partials + (base + (first + i) * GROUP) * WIDTH + channels

@@ -101,6 +101,8 @@ def multiply(
     columns = column + lanes % (BN // PARTS)
     w_rows = (matrix * PARTS + lanes // (BN // PARTS)).to(tl.int64) * N + columns
     total = tl.zeros((live.shape[0], BN), tl.float32)
+    # If the loop could be skipped, ptxas would wait for each tensor-core step before the next.
+    tl.assume(K > 0)
     for k in range(0, K, BK):
         if isinstance(x, tl.tensor_descriptor):
             a = x.load([first, k])
