@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from samebits import ops
+from samebits.ops import select
 from tests.helpers import Paged, assert_near, assert_same_bits, threads
 
 
@@ -53,6 +54,54 @@ def test_topk_matches_sorting_by_score_then_index(body, width, k):
             assert answer == best + [-1] * (k - len(best))
 
 
+def awkward_rows(width):
+    normal = torch.randn(width)
+    special = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.0, -0.0, 1e-45, -1e-45, 3.4e38, -3.4e38])
+    rows = [
+        normal,
+        normal.sort().values,
+        normal.sort(descending=True).values,
+        normal.cumsum(0),
+        (normal - 3).relu(),
+        (normal * 20).exp(),
+        normal * 1e-42,
+        1 + torch.randperm(width) * 2.0**-23,
+        torch.randint(-(2**31), 2**31, (width,)).int().view(torch.float32),
+        torch.full((width,), 0.25),
+        normal.where(normal > 3, -torch.inf),
+        special[torch.randint(9, (width,))],
+        special[torch.randint(2, 7, (width,))].where(normal > 2.5, -0.0),
+    ]
+    return torch.stack(rows)
+
+
+def assert_matches_the_reference(scores, k, lengths, device):
+    """Past each length lies NaN, which would win."""
+    scores = scores.where(torch.arange(scores.shape[1]) < lengths[:, None], torch.nan)
+    expected = select._topk.__wrapped__(scores, k, lengths)
+    assert_same_bits(ops.topk(scores.to(device), k, lengths.to(device)).cpu(), expected)
+
+
+@pytest.mark.parametrize(
+    ("width", "k"),
+    [(500, 16), (2048, 512), (8192, 2048), (9001, 1), (32768, 500), (50257, 20), (131072, 2048), (70000, 8192)],
+)
+def test_topk_of_awkward_rows_matches_the_reference(body, width, k):
+    if body.device == "cpu" and not body.interpreted:
+        pytest.skip("this is the reference")
+    scores = awkward_rows(width)
+    edges = torch.tensor([0, 1, k - 1, k, k + 1, 2 * k + 1, 4 * k - 1, width - 1, width + 1]).repeat(2)
+    for lengths in torch.full((13,), width), torch.randint(width, (13,)), edges[:13], edges[5:]:
+        assert_matches_the_reference(scores, k, lengths, body.device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("width", "k"), [(4096, 16), (32768, 2048), (65536, 512)])
+def test_topk_of_many_rows_matches_the_reference(width, k):
+    scores = torch.cat([awkward_rows(width) for _ in range(60)])
+    assert_matches_the_reference(scores, k, torch.randint(2 * width, (len(scores),)), "cuda")
+
+
 def test_equal_scores_match_the_lowest_indices_in_any_row(body):
     scores = torch.randn(3, 4096)
     scores[1] = 0.25
@@ -70,8 +119,9 @@ def test_fewer_scores_than_k_match_all_then_padding(body):
 
 
 @pytest.mark.gpu
-def test_topk_of_16384_blocks_replays_in_a_graph():
-    scores, lengths = torch.randn(8, 4, 16384, device="cuda"), torch.full((8,), 16384, device="cuda").int()
+@pytest.mark.parametrize("width", [16384, 131072])
+def test_topk_replays_in_a_graph(width):
+    scores, lengths = torch.randn(8, 4, width, device="cuda"), torch.full((8,), width, device="cuda").int()
     ops.topk(scores, 16, lengths)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         picks = ops.topk(scores, 16, lengths)
