@@ -4,6 +4,7 @@ import random
 import torch
 
 from samebits import ops
+from samebits.ops.formats import planes
 
 
 def assert_same_bits(a, b):
@@ -37,6 +38,10 @@ def assert_same_bits_in_any_batch(op, *rows, sizes=(1, 3, 16, 17, 64, 255)):
             assert_same_bits(op(*(tensor[some] for tensor in rows)), whole[some])
 
 
+def packed(x, format):
+    return x if format is None else ops.pack(x, format)
+
+
 class Paged:
     """Sequences in shuffled pages, among slots full of NaN."""
 
@@ -59,11 +64,13 @@ class Paged:
         rows = [sum(self.lengths[:s]) + position for s, span in spans.items() for position in span]
         return torch.tensor(rows, device=self.body.device)
 
-    def cache(self, rows):
-        """`[all rows, heads, width]` as a cache."""
+    def cache(self, rows, every=1, format=None):
+        """`[all rows, heads, width]` as a cache, which keeps the last of each `every`."""
         paging = self.paging(self.whole())
-        cache = rows.new_full((rows.shape[1], self.slots, rows.shape[2]), torch.nan)
-        return cache.index_copy_(1, paging.slots(paging.sequences, paging.positions), rows.transpose(0, 1))
+        kept = paging.positions % every == every - 1
+        cache = rows.new_full((rows.shape[1], self.slots // every, rows.shape[2]), torch.nan)
+        cache.index_copy_(1, paging.row_slots[kept] // every, rows[kept].transpose(0, 1))
+        return packed(cache, format)
 
     def batchings(self, count=6):
         """Decode steps, and random chunks of random sequences."""
@@ -75,6 +82,13 @@ class Paged:
                 first = rng.randrange(self.lengths[s])
                 spans[s] = range(first, first + 1 if attempt % 2 else rng.randint(first + 1, self.lengths[s]))
             yield spans
+
+
+def poison(engine):
+    """NaN in every page: all bits set is NaN in each of the formats that have one."""
+    for state in engine._pool.cache.values():
+        for plane in planes(state):
+            plane.view(torch.uint8).fill_(255)
 
 
 def random_prompts(lengths, vocabulary=512, seed=0):

@@ -22,11 +22,18 @@ def save(folder, name, vision=False, save_options=(), **changes):
     else:
         oracle = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**options))
     for key, tensor in oracle.state_dict().items():
-        if tensor.is_floating_point():
+        if key.endswith("tid2eid"):
+            tensor.random_(options["n_routed_experts"])
+        elif tensor.ndim == 1 and ("hc" in key or "sinks" in key):
+            tensor.normal_()
+        else:
             noise = torch.randn_like(tensor)
             tensor.copy_(
                 tensor + 0.2 * noise if tensor.ndim == 1 else noise * tensor.shape[-1] ** -0.5 * (1 + ("head" in key))
             )
+    for key, module in oracle.named_modules():
+        if key.endswith("_a_layernorm"):  # transformers ignores the config's eps here
+            module.variance_epsilon = options.get("rms_norm_eps", oracle.config.rms_norm_eps)
     oracle.save_pretrained(folder, **dict(save_options))
     return oracle.eval()
 

@@ -9,7 +9,7 @@ import torch
 
 import samebits
 from samebits import ops
-from samebits.layers.batch import Batch
+from samebits.layers.batch import Batch, State
 
 triton = pytest.importorskip("triton")
 
@@ -28,21 +28,33 @@ def run_forward(model, spans):
 def launch_everything():
     from samebits.ops.kernels import matmul, moe
 
-    model = samebits.load("slice-m3", device="meta")
+    slices = {"m3": "fp8", "glm": "fp8", "v4": "mxfp4"}
+    models = [
+        samebits.load(f"slice-{name}", device="meta", numerics=numerics)
+        for name, index in slices.items()
+        for numerics in (samebits.Numerics(), samebits.Numerics(kv="fp8", index=index))
+    ]
     for spans in [range(131071, 131072)], [range(8192)]:
-        run_forward(model, spans)
+        for model in models:
+            run_forward(model, spans)
         paging = ops.Paging.build(spans, [range(1024)], 128, "meta")
-        for width, window in [(128, None), (64, 4096), (256, None)]:
-            cache = meta(8, 131072, width)
+        for width, window, layout in [
+            (128, None, None),
+            (128, None, ops.Format("e4m3", 128)),
+            (64, 4096, None),
+            (256, None, None),
+        ]:
+            cache = State(8, width, torch.bfloat16, format=layout).allocate(131072, "meta")
             ops.attention(meta(len(spans[0]), 32, width), cache, cache, paging, window)
+    ops.route(meta(4, 7168), meta(256, 7168), None, ops.Routing(8, "sigmoid", groups=8, top_groups=4))
 
     x, gate = meta(300, 4096), ops.Gate()
     for tiles in matmul.TILINGS:
-        matmul.linear(x, meta(4096, 4096), None, None, True, tiles)
-        matmul.linear(x, meta(4096, 4096), meta(4096), gate, False, tiles)
+        matmul.linear(x[:, None], meta(1, 4096, 4096), None, None, True, tiles)
+        matmul.linear(x[:, None], meta(1, 4096, 4096), meta(4096), gate, False, tiles)
     routed = meta(300, 6, dtype=torch.int32), meta(300, 6, dtype=torch.float32)
     for tiles in moe.TILINGS.values():
-        moe.experts(x, *routed, meta(64, 4096, 4096), meta(64, 4096, 2048), gate, tiles)
+        moe.experts(x, *routed, meta(64, 4096, 4096), meta(64, 4096, 2048), gate, False, tiles)
 
     logits, floats, ints = (
         meta(4, 200064, dtype=torch.float32),

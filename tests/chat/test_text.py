@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 import samebits
+from samebits.chat import deepseek_v4
 from samebits.chat.prompt import encode
 from samebits.chat.text import TextStream
 
@@ -50,6 +51,17 @@ def test_a_chat_is_answered_and_stops(model):
     assert "Paris" in answer.text
     assert (answer.finish_reason, answer.token_ids[-1]) == ("stop", 2)
     assert (cut.text, cut.finish_reason) == (answer.text.split("Par")[0], "stop")
+
+
+def test_a_stop_string_may_be_a_special_token(model):
+    assert "".join(pieces(model.tokenizer, model.tokenizer.encode("one<|im_end|>two"), ["<|im_end|>"])) == "one"
+
+
+def test_a_model_without_a_template_uses_its_familys_encoder(model, monkeypatch):
+    monkeypatch.setattr(model.tokenizer, "chat_template", None)
+    monkeypatch.setattr(model, "chat", "deepseek_v4")
+    text = model.tokenizer.decode(encode(model, QUESTION, "prompt", template={"thinking": False}))
+    assert text == deepseek_v4.render(QUESTION, thinking=False)
 
 
 def test_messages_are_encoded_as_transformers_does(model):

@@ -29,7 +29,7 @@ def edit_tensors(folder, **changes):
     [
         ({Q: None}, f"missing tensor {Q}"),
         ({Q: torch.zeros(64, 32)}, f"{Q} is [64, 32], but the config needs [64, 64]"),
-        ({Q: torch.zeros(64, 64).to(torch.float8_e4m3fn)}, f"{Q} is F8_E4M3"),
+        ({Q: torch.zeros(64, 64).to(torch.float8_e4m3fn)}, f"{Q} is F8_E4M3, but its scale"),
         (
             {"model.layers.0.self_attn.q_proj.bias": torch.zeros(64)},
             "no place for tensor model.layers.0.self_attn.q_proj.bias",
@@ -70,8 +70,10 @@ def test_a_truncated_or_absent_shard_is_named(tmp_path, keep):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rope_type='dynamic'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantiz"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization 'awq' is not supported"),
         ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
+        ({"head_dim": 15}, "head_dim"),
+        ({"rms_norm_eps": -1.0}, "rms_norm_eps"),
         ({"hidden_size": "wide"}, "hidden_size"),
     ],
 )

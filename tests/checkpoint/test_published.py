@@ -3,14 +3,18 @@
 import itertools
 import json
 import re
+import shutil
 
 import pytest
 import torch
 
-from samebits import CheckpointError
+import samebits
+from samebits import CheckpointError, Numerics
 from samebits.checkpoint.files import Stored
 from samebits.checkpoint.loader import configure
+from samebits.checkpoint.quantized import fp8_block
 from samebits.checkpoint.tensors import match
+from samebits.layers.weights import Packing
 
 
 def listed_tensors(path):
@@ -24,18 +28,57 @@ def listed_tensors(path):
             yield name, Stored(path, tuple(map(int, shape.split(","))), dtype)
 
 
-def test_every_tensor_of_m3_is_claimed_or_skipped(real_configs):
-    family, config = configure(json.loads((real_configs / "MiniMax-M3.json").read_text()))
+def outline(path, **changes):
+    options = json.loads(path.read_text()) | changes
+    family, config = configure(options)
     with torch.device("meta"):
-        model = family.build(config, torch.bfloat16)
-    # The bf16 checkpoint has the MXFP8 one's tensors, less the scales.
-    stored = {
-        name: Stored(tensor.shard, tensor.shape, tensor.dtype.replace("F8_E4M3", "BF16"))
-        for name, tensor in listed_tensors(real_configs / "MiniMax-M3-MXFP8.tensors.tsv")
-        if not name.endswith("scale_inv")
-    }
-    assert match(model, family, stored) is family.spellings[0]
-    assert (model.max_length, len(model.rotary.frequencies)) == (1048576, 32)
+        return family.build(config, torch.bfloat16, Numerics()), family, config, fp8_block(options)
+
+
+@pytest.mark.parametrize(
+    ("name", "listing", "changes", "drafts"),
+    [
+        ("MiniMax-M3-MXFP8", "MiniMax-M3-MXFP8", {}, ""),
+        ("DeepSeek-V4-Flash", "DeepSeek-V4-Flash", {}, "mtp."),
+        ("DeepSeek-V3.2", "DeepSeek-V3.2", {}, "model.layers.61."),
+        ("GLM-5.2", "GLM-5.1", {"indexer_types": ["full"] * 78}, "model.layers.78."),
+    ],
+)
+def test_every_published_tensor_is_claimed_or_skipped_on_purpose(real_configs, name, listing, changes, drafts):
+    model, family, config, block = outline(real_configs / f"{name}.json", **changes)
+    stored = dict(listed_tensors(real_configs / f"{listing}.tensors.tsv"))
+    plan = match(model, family, config, stored, block)
+    assert plan.spelling is family.spellings[0]
+    skipped = [name for name in stored if re.fullmatch(family.skipped(config), name)]
+    assert all(name.startswith(drafts or ("vision_tower", "multi_modal", "patch_merge")) for name in skipped)
+    assert len(stored) == len(model.slots(plan.spelling.packing)) + len(plan.quantized) + len(skipped)
+
+
+def test_glm_5_2_has_the_published_indexers_by_list_and_by_rule(real_configs):
+    for changes in {}, {"indexer_types": None}:
+        model, *_ = outline(real_configs / "GLM-5.2-FP8.json", **changes)
+        assert [i for i, block in enumerate(model.blocks) if block.attention.indexer] == [0, 1, 2, *range(6, 78, 4)]
+        # The config's head_dim of 192 must not be taken for the RoPE width.
+        assert model.slots(Packing())["model.layers.0.self_attn.kv_a_proj_with_mqa.weight"].shape == (576, 6144)
+
+
+DSA = Numerics(kv="fp8", index="fp8")
+V4 = Numerics(kv="fp8", index="mxfp4")
+OFFICIAL = {
+    "DeepSeek-V3.2": DSA,
+    "GLM-5.2-FP8": DSA,
+    "DeepSeek-V4-Flash": V4,
+    "DeepSeek-V4-Flash-0731": V4,
+    "DeepSeek-V4-Pro": V4,
+}
+
+
+@pytest.mark.parametrize(
+    "name", [*OFFICIAL, "GLM-5.2", "Kimi-K2-Instruct", "Kimi-K2.5", "MiniMax-M3", "MiniMax-M3-MXFP8"]
+)
+def test_every_published_config_builds_with_its_own_numerics(real_configs, tmp_path, name):
+    shutil.copy(real_configs / f"{name}.json", tmp_path / "config.json")
+    assert samebits.load(tmp_path, device="meta").numerics == OFFICIAL.get(name, Numerics())
 
 
 @pytest.mark.parametrize(

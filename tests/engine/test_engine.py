@@ -112,6 +112,8 @@ def test_a_bad_prompt_is_named_and_the_engine_goes_on(engine, prompt, message):
         {"n": 0},
         {"seed": "one"},
         {"stop": [""]},
+        {"stop_token_ids": 5},
+        {"ignore_eos": "false"},
         {"logprob_temperature": 0},
     ],
 )
@@ -200,3 +202,25 @@ def test_logits_that_are_not_finite_fail_only_their_request(device):
     bad, good = asyncio.run(run())
     assert isinstance(bad, FloatingPointError)
     assert_scoring_agrees(model, good)
+
+
+def test_a_token_that_overflows_leaves_nothing_in_the_prefix_cache(device):
+    model, (clean,) = samebits.load("tiny-qwen3", device=device), random_prompts([170], 500)
+    model.embed.weight[511] = torch.inf
+    engine = Engine(model, cache_tokens=1024)
+    for sampling in SHORT, Sampling(max_tokens=0, prompt_logprobs=True):
+        with pytest.raises(FloatingPointError):
+            engine.generate([[*clean, 511, 5]], sampling)
+        assert_scoring_agrees(model, engine.generate([clean], SHORT))
+
+
+def test_logprobs_can_enter_a_loss(engine):
+    weight = torch.ones(12, requires_grad=True)
+    (rollout,) = engine.generate([[5]], replace(SHORT, stop_token_ids=torch.tensor([0])))
+    (weight * rollout.logprobs).sum().backward()
+    assert torch.equal(weight.grad, rollout.logprobs)
+
+
+def test_a_prompt_without_its_list_is_explained(engine):
+    with pytest.raises(ValueError, match="wrap a single"):
+        engine.generate([1, 2, 3])

@@ -17,7 +17,7 @@ SHORT = Sampling(max_tokens=4, seed=0, ignore_eos=True)
 def test_the_budget_is_what_is_allocated_for_every_kind_of_state():
     states = [State(2, 64, torch.bfloat16), State(1, 512, torch.uint8, every=4), State(1, 32, torch.float32, window=40)]
     sizing = Sizing(states, page=16, max_running=8, max_batch_tokens=64)
-    tokens = sizing.choose_tokens(None, 0.5, 10**7, CPU)
+    sizing, tokens = sizing.choose(None, 0.5, 10**7, CPU)
     pool = Pool(sizing, tokens, CPU, prefix_cache=True)
     assert sum(tensor.nbytes for tensor in pool.cache.values()) == pool.bytes <= 2**30 < sizing.bytes(tokens + 16)
     assert [tensor.shape[1] for tensor in pool.cache.values()] == [tokens, tokens // 4, 72 * 16]

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import samebits
-from samebits import Engine, Sampling
+from samebits import Engine, Numerics, Sampling
 from samebits.checkpoint.builtin import BUILTIN
-from tests.helpers import assert_same_bits, assert_same_rollouts, assert_scoring_agrees, random_prompts, threads
+from tests.helpers import assert_same_bits, assert_same_rollouts, assert_scoring_agrees, poison, random_prompts, threads
 
 TINY = [name for name in BUILTIN if name.startswith("tiny")]
 
@@ -44,8 +44,7 @@ def try_batchings(model, lengths, most, rounds):
         engine = Engine(
             model, max_batch_tokens=rng.choice([7, 50, 129, 999]), cache_tokens=tight * rng.choice([1, 2, 8])
         )
-        for state in engine._pool.cache.values():
-            state.fill_(torch.nan)
+        poison(engine)
         with threads([1, 3, 8][round_ % 3]):
             rollouts = engine.generate([prompts[i] for i in order], [settings[i] for i in order])
             prefilled = engine.generate([r.prompt_ids + r.token_ids for r in base], scoring)
@@ -63,9 +62,30 @@ def test_tiny_models(name, device):
     try_batchings(samebits.load(name, device=device), [300, 1, 15, 63, 127, 128], most=24, rounds=3)
 
 
-@pytest.mark.parametrize("name", ["tiny-qwen2", "tiny-m3"])
+@pytest.mark.parametrize("name", ["tiny-qwen2", "tiny-m3", "tiny-glm", "tiny-v4"])
 def test_tiny_models_in_float32(name):
     try_batchings(samebits.load(name, device="cpu", dtype="float32"), [200, 1, 15, 63], most=20, rounds=3)
+
+
+ROUNDED = [
+    ("tiny-qwen2", "fp8", None),
+    ("tiny-m3", "fp8", "fp8"),
+    ("tiny-v3", "fp8", None),
+    ("tiny-v32", "fp8", "fp8"),
+    ("tiny-glm", "fp8", "fp8"),
+    ("tiny-glm", None, "mxfp4"),
+    ("tiny-v4", "fp8", "mxfp4"),
+    ("tiny-v4", None, "fp8"),
+]
+
+
+@pytest.mark.parametrize(("name", "kv", "index"), ROUNDED)
+def test_rounded_caches(name, kv, index, device):
+    model = samebits.load(name, device=device, numerics=Numerics(kv=kv, index=index))
+    try_batchings(model, [300, 3, 127], most=12, rounds=2)
+    sequences = random_prompts([300])
+    gaps = (model.logprobs(sequences)[0] - samebits.load(name, device=device).logprobs(sequences)[0]).abs()
+    assert 0 < gaps.mean() < 0.5
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -79,7 +99,7 @@ def test_dense_decode_across_segments(dtype):
     try_batchings(samebits.load("tiny-qwen2", device="cuda", dtype=dtype), [4090, 2040, 5], most=24, rounds=2)
 
 
-@pytest.mark.parametrize("name", ["tiny-qwen2", "tiny-m3"])
+@pytest.mark.parametrize("name", ["tiny-qwen2", "tiny-m3", "tiny-glm", "tiny-v4"])
 def test_pre_emption_changes_nothing(name, device):
     model, prompts = samebits.load(name, device=device), random_prompts([120, 125, 126, 127])
     sampling = Sampling(max_tokens=40, seed=1, ignore_eos=True, prompt_logprobs=True)
@@ -102,8 +122,7 @@ def test_prompt_logprobs_after_a_shared_prefix_equal_a_cold_run(device):
 def test_three_requests_in_a_graph_of_four_equal_eager():
     model, prompts = samebits.load("tiny-m3", device="cuda"), random_prompts([2, 30, 200])
     sampling, engine = Sampling(max_tokens=20, seed=0, ignore_eos=True), Engine(model, cache_tokens=4096)
-    for state in engine._pool.cache.values():
-        state.fill_(torch.nan)
+    poison(engine)
     eager = Engine(model, cache_tokens=4096, graphs=False).generate(prompts, sampling)
     assert_same_rollouts(engine.generate(prompts, sampling), eager)
     assert engine.stats.graph_replays == 19

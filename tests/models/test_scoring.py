@@ -37,6 +37,19 @@ def test_the_callers_autocast_changes_nothing(model):
     assert_same_bits(inside, model.logprobs(sequences)[0])
 
 
+def test_the_callers_default_device_and_attention_backend_change_nothing():
+    model, sequences = samebits.load("tiny-m3", device="cpu", dtype="float32"), random_prompts([90])
+    with torch.device("meta"), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        inside = model.logprobs(sequences)[0]
+    assert_same_bits(inside, model.logprobs(sequences)[0])
+
+
+def test_a_global_setting_that_would_change_bits_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
+    with pytest.raises(ValueError, match="matmul precision"):
+        samebits.load("tiny-llama", device="cpu").logprobs([[1, 2]])
+
+
 @pytest.mark.parametrize(
     ("sequences", "temperature", "message"),
     [

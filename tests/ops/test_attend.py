@@ -55,6 +55,27 @@ def test_attention_gives_the_same_bits_in_any_batch(body, heads, kv_heads, width
             assert_same_bits(ops.attention(q[rows], k, v, paged.paging(spans), window), whole[rows])
 
 
+def test_fp8_caches_match_their_unpacked_values(body):
+    paged, layout = Paged(body, [300, 45]), ops.Format("e4m3", 32)
+    q, k, v = operands(body, [300, 45], 4, 2, 32)
+    k, v = paged.cache(k, format=layout), paged.cache(v, format=layout)
+    for spans in [paged.whole(), next(paged.batchings())]:
+        rows, paging = q[paged.rows(spans)], paged.paging(spans)
+        assert_same_bits(ops.attention(rows, k, v, paging), ops.attention(rows, ops.unpack(k), ops.unpack(v), paging))
+        rest = random_picks(paging, 2, 3, 32), paging, 32
+        sparse = ops.block_sparse_attention(rows, k, v, *rest)
+        assert_same_bits(sparse, ops.block_sparse_attention(rows, ops.unpack(k), ops.unpack(v), *rest))
+
+
+def test_narrow_heads_give_the_same_bits_in_any_batch_on_cpu():
+    q, k, v = torch.randn(100, 7, 10), torch.randn(1, 128, 10), torch.randn(1, 128, 10)
+
+    def op(span):
+        return ops.attention(q[span.start : span.stop], k, v, ops.Paging.build([span], [[0]], 128, "cpu"))
+
+    assert_same_bits(torch.cat([op(range(row, row + 1)) for row in range(100)]), op(range(100)))
+
+
 def test_pages_before_the_window_match_anything(body):
     paged = Paged(body, [700])
     q, k, v = operands(body, [700], 4, 2, 16)
@@ -105,10 +126,11 @@ def test_a_page_past_element_2_to_the_31_equals_an_early_one():
     for page in (0, 2**17):
         paging = ops.Paging.build([range(100)], [[page]], 128, "cuda")
         turn = torch.ones(100, 32, device="cuda")
-        ops.norm_rope_store(rows.flatten(1), [ops.Heads(1, 128, cache=cache)], turn, turn, paging, 1e-6)
+        ops.norm_rope_store([ops.Heads(rows, rope=ops.Rope(turn, turn), out=cache, paging=paging)], rows.dtype)
         scores = ops.block_scores(q, cache, paging, 128, 0)[0]
         sparse = ops.block_sparse_attention(q, cache, cache, picks, paging, 128)
-        outs.append([ops.attention(q, cache, cache, paging), sparse, scores])
+        latent = ops.token_sparse_attention(q, [ops.Keys(cache, paging)], 0.1)
+        outs.append([ops.attention(q, cache, cache, paging), sparse, latent, scores])
         cache[:, :128] = torch.nan
     for early, late in zip(*outs, strict=True):
         assert_same_bits(late, early)

@@ -39,9 +39,22 @@ def test_every_tiling_gives_the_same_bits(gate):
     from samebits.ops.kernels import matmul
 
     x, weight = (torch.randn(rows, 2048, device="cuda").bfloat16() / 6 for rows in (700, 1008))
-    first, *others = (matmul.linear(x, weight, None, gate, gate is None, tiles) for tiles in matmul.TILINGS)
+    first, *others = (
+        matmul.linear(x[:, None], weight[None], None, gate, gate is None, tiles) for tiles in matmul.TILINGS
+    )
     for other in others:
         assert_same_bits(other, first)
+
+
+@pytest.mark.parametrize("rows", [3, 150])
+def test_head_linear_matches_float64_on_a_strided_view(body, rows):
+    x, weight = body.randn(rows, 3, 64)[..., :40], body.randn(3, 48, 40)
+    assert_near(ops.head_linear(x, weight), torch.einsum("rhk,hnk->rhn", x.double(), weight.double()), body.tolerance)
+
+
+def test_head_linear_gives_the_same_bits_in_any_batch(body):
+    weight = body.randn(4, 512, 192)
+    assert_same_bits_in_any_batch(lambda x: ops.head_linear(x[..., :192], weight), body.randn(600, 4, 256))
 
 
 def test_no_rows_match_an_empty_result(body):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from samebits import ops
-from tests.helpers import Paged, assert_near, assert_same_bits, assert_same_bits_in_any_batch
+from tests.helpers import assert_near, assert_same_bits, assert_same_bits_in_any_batch
 
 
 def normed(x, weight, offset):
@@ -27,28 +27,6 @@ def test_4096_rows_at_once_and_in_chunks_of_255_give_the_same_bits(body, width):
 
     assert_same_bits(torch.cat(list(map(op, x.split(255), residual.split(255)))), op(x, residual))
     assert_same_bits_in_any_batch(op, x, residual)
-
-
-def rotated(x, angles):
-    half = angles.shape[1]
-    turned = torch.complex(x[..., :half], x[..., half : 2 * half]) * torch.exp(1j * angles.double())[:, None]
-    return torch.cat([turned.real, turned.imag, x[..., 2 * half :]], -1)
-
-
-@pytest.mark.parametrize("half", [8, 16])
-def test_norm_rope_store_matches_float64(body, half):
-    paged = Paged(body, [20, 3], page_size=16)
-    paging = paged.paging(paged.whole())
-    x, q_norm, k_norm = body.randn(23, 6 * 32 + 2 * 2 * 32), body.randn(32), body.randn(32)
-    angles = torch.randn(23, half, device=body.device) * 5
-    k, v = (x.new_zeros(2, paged.slots, 32) for _ in "kv")
-    parts = [ops.Heads(6, 32, q_norm), ops.Heads(2, 32, k_norm, cache=k), ops.Heads(2, 32, rotate=False, cache=v)]
-    (q,) = ops.norm_rope_store(x, parts, angles.cos(), angles.sin(), paging, 1e-6, 1.0)
-
-    raw_q, raw_k, raw_v = x.view(23, 10, 32).split([6, 2, 2], 1)
-    assert_near(q, rotated(normed(raw_q, q_norm, 1), angles), body.tolerance)
-    assert_near(k, paged.cache(rotated(normed(raw_k, k_norm, 1), angles)).nan_to_num(), body.tolerance)
-    assert_same_bits(v, paged.cache(raw_v).nan_to_num())
 
 
 @pytest.mark.gpu

@@ -3,10 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from samebits.chat import deepseek_v4
 from samebits.models import Model
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 Tools = Sequence[Mapping[str, Any]]
+
+_ENCODERS = {"deepseek_v4": deepseek_v4.render}
 
 
 def encode(
@@ -23,7 +26,7 @@ def encode(
     tokenizer = model.tokenizer
     if tokenizer is None:
         raise ValueError(f"{what} is text, but this model has no tokenizer; give token ids")
-    text = _render(tokenizer, prompt, what, tools, template or {}) if chat else prompt
+    text = _render(model, prompt, what, tools, template or {}) if chat else prompt
     try:
         ids = tokenizer.encode(text, add_special_tokens=not chat, verbose=False)
     except TypeError as error:
@@ -31,15 +34,21 @@ def encode(
     return model.check_tokens(ids, what)
 
 
-def _render(tokenizer: Any, messages: Any, what: str, tools: Tools | None, template: Mapping[str, Any]) -> str:
-    if not tokenizer.chat_template:
+def takes_chats(model: Model) -> bool:
+    return bool(model.tokenizer.chat_template or model.chat)
+
+
+def _render(model: Model, messages: Any, what: str, tools: Tools | None, template: Mapping[str, Any]) -> str:
+    if not takes_chats(model):
         raise ValueError(f"{what} is a chat, but this model has no chat template")
     conversation = [_text_message(message, f"message {i} of {what}") for i, message in enumerate(messages)]
 
     def render(offered: Tools | None) -> str:
         options = {"add_generation_prompt": not template.get("continue_final_message"), **template}
         try:
-            return tokenizer.apply_chat_template(conversation, tools=offered, tokenize=False, **options)
+            if model.tokenizer.chat_template:
+                return model.tokenizer.apply_chat_template(conversation, tools=offered, tokenize=False, **options)
+            return _ENCODERS[str(model.chat)](conversation, offered, **options)
         except Exception as error:  # a template can raise anything
             raise ValueError(f"the chat template refused {what}: {error}") from error
 

@@ -1,32 +1,44 @@
 """Tokens to text, one at a time."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 _CONTEXT = 4  # tokens before the first, by which a tokenizer decides on a leading space
+_LONGEST_WAIT = 64  # tokens, for a character to be completed
+
+
+@functools.lru_cache(maxsize=8)
+def _specials(tokenizer: Any) -> dict[int, str]:
+    return {token: added.content for token, added in tokenizer.added_tokens_decoder.items() if added.special}
 
 
 class TextStream:
     """Gives out text once it is final: never part of a character, nor what may be the start of a stop string.
 
-    Special tokens have no text.
+    Special tokens have no text, but a stop string that names one stops at it.
     """
 
     def __init__(self, tokenizer: Any, prompt_ids: Sequence[int], stops: Sequence[str]) -> None:
         self._tokenizer, self._stops = tokenizer, stops
         self._ids = list(prompt_ids[-_CONTEXT:])  # some that have been read, then those that have not
         self._read = len(self._ids)
+        self._specials = _specials(tokenizer)
         self._held = ""
         self.stopped = False
 
     def push(self, token: int) -> str:
+        if special := self._specials.get(token):
+            self.stopped = special in self._stops
+            return self._rest() if self.stopped else ""
         self._ids.append(token)
-        self._decode(final=False)
+        self._decode(final=len(self._ids) - self._read > _LONGEST_WAIT)
         return self._release()
 
     def flush(self) -> str:
-        if self.stopped:
-            return ""
+        return "" if self.stopped else self._rest()
+
+    def _rest(self) -> str:
         self._decode(final=True)
         return self._release() + self._held
 

@@ -28,21 +28,31 @@ class Distance(NamedTuple):
 
 def load_oracle(source: str | Path, model: Model, dtype: torch.dtype) -> Any:
     """transformers' model with the weights that `model` was loaded from, on its device."""
+    oracle = _load(source, model, dtype)
+    for name, module in oracle.named_modules():
+        if name.endswith("_a_layernorm"):  # transformers ignores the config's eps here
+            module.variance_epsilon = model.numerics.latent_eps or oracle.config.get_text_config().rms_norm_eps
+    return oracle
+
+
+def _load(source: str | Path, model: Model, dtype: torch.dtype) -> Any:
     import transformers
 
     if not is_builtin(source):
         folder = Files(source).folder
         vision = hasattr(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False), "vision_config")
         loader = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
-        return loader.from_pretrained(folder, dtype=dtype, use_safetensors=True, trust_remote_code=False).to(
+        oracle = loader.from_pretrained(folder, dtype=dtype, use_safetensors=True, trust_remote_code=False).to(
             model.device
         )
+        # transformers 5.17 keeps DeepSeek-V4's norms in fp32, and then cannot run it in half precision.
+        return oracle.to(dtype) if oracle.config.model_type == "deepseek_v4" else oracle
     config = transformers.AutoConfig.for_model(**copy.deepcopy(BUILTIN[str(source)]))
     with model.device:
         oracle = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     for name, tensor in oracle.state_dict().items():
         if name != "lm_head.weight" or not config.tie_word_embeddings:
-            tensor.copy_(random_tensor(str(source), name, tuple(tensor.shape), model.norm.offset, model.device))
+            tensor.copy_(random_tensor(str(source), name, tuple(tensor.shape), model.device))
     return oracle
 
 

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from samebits import ops
 from samebits.check.trace import first_difference
 from samebits.engine import Engine, Rollout, Sampling
-from samebits.layers.attention import Indexer
+from samebits.layers.batch import page_size
 from samebits.models import Model
 
 
@@ -39,7 +38,7 @@ def count_differing(a: Tensor, b: Tensor) -> int:
 
 def default_context(model: Model, tokens: int) -> int:
     """Long enough that an indexer drops keys."""
-    kept = max((op.index.picks * op.index.block for op in model.ops() if isinstance(op, Indexer)), default=0)
+    kept = max(op.keeps for op in model.ops())
     return min(max(300, 2 * kept + 100), model.max_length - tokens - 1)
 
 
@@ -49,7 +48,7 @@ class Comparison:
     def __init__(self, model: Model, context: int, tokens: int, seed: int = 0) -> None:
         if min(context, tokens) < 1 or context + tokens >= model.max_length:
             raise ValueError(f"context and tokens must be positive, and together below {model.max_length}")
-        rng, self.page = random.Random(seed), ops.page_size(model.device)
+        rng, self.page = random.Random(seed), page_size(model.states, model.device)
         # One prompt is about to need a new page, which forces a pre-emption in a full pool.
         lengths = [context, *(min(context, length) for length in (127, 70, 33, 5))]
         self.prompts = [[rng.randrange(model.vocab_size) for _ in range(length)] for length in lengths]
@@ -125,12 +124,14 @@ class Comparison:
         engine = self._engine(prefix_cache=True)
         self._run(engine)
         rollouts = self._run(engine)
-        return _values(rollouts, f"{sum(rollout.cached_tokens for rollout in rollouts)} tokens cached")
+        cached = sum(rollout.cached_tokens for rollout in rollouts)
+        return _values(rollouts, f"{cached} tokens cached" if cached else "NOT TRIED: context too short")
 
     def _preempted(self) -> Values:
         engine = self._engine(cache_tokens=max(self._pool_tokens(0), len(self.prompts[0]) + self.sampling.max_tokens))
         rollouts = self._run(engine)
-        return _values(rollouts, f"pre-emptions: {engine.stats.preemptions}")
+        count = engine.stats.preemptions
+        return _values(rollouts, f"pre-emptions: {count}" if count else "NOT TRIED: too few tokens")
 
     def _other_threads(self) -> Values:
         usual = torch.get_num_threads()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from samebits.models import Model
+from samebits.ops.formats import planes
 
 
 def first_difference(model: Model, baseline: Callable[[], Any], other: Callable[[], Any]) -> str | None:
@@ -25,8 +26,9 @@ def _trace(model: Model, run: Callable[[], Any]) -> list[tuple[str, list[int]]]:
     calls = []
 
     def record(op: Any, _: Any, output: Any) -> None:
-        outputs = [output] if isinstance(output, Tensor) else output
-        calls.append((op.name, torch.stack([_fingerprints(tensor) for tensor in outputs]).sum(0).tolist()))
+        outputs = [plane for each in ([output] if isinstance(output, Tensor) else output) for plane in planes(each)]
+        if outputs:
+            calls.append((op.name, torch.stack([_fingerprints(tensor) for tensor in outputs]).sum(0).tolist()))
 
     hooks = [op.register_forward_hook(record) for op in model.ops()]
     try:
@@ -38,6 +40,7 @@ def _trace(model: Model, run: Callable[[], Any]) -> list[tuple[str, list[int]]]:
 
 
 def _fingerprints(rows: Tensor) -> Tensor:
-    words = rows.flatten(1).contiguous().view(torch.int16)
+    words = rows.flatten(1).contiguous()
+    words = words.view(torch.int16) if words.is_floating_point() and words.numel() else words
     factors = torch.randint(2**62, words.shape[1:], generator=torch.Generator().manual_seed(0)).to(rows.device)
     return (words * (factors | 1)).sum(1)

@@ -25,6 +25,25 @@ _M3 = {
     "model_type": "minimax_m3_vl_text",
     "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "partial_rotary_factor": 0.5},
 }
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 2048}
+_MLA = {
+    **{key: value for key, value in _TINY.items() if key != "head_dim"},
+    "num_key_value_heads": 4,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 16,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "n_group": 4,
+    "topk_group": 2,
+    "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 1.0},
+}
+# With few heads, many scores are exactly 0, and transformers breaks ties in no defined order.
+_LIGHTNING = {"index_n_heads": 16, "index_head_dim": 32, "index_topk": 24}
 
 BUILTIN: dict[str, dict[str, Any]] = {
     "tiny-llama": {**_TINY, "model_type": "llama", "tie_word_embeddings": True},
@@ -62,6 +81,51 @@ BUILTIN: dict[str, dict[str, Any]] = {
         "index_block_size": 16,
         "index_topk_blocks": 3,
     },
+    "tiny-v3": {**_MLA, "model_type": "deepseek_v3"},
+    "tiny-v32": {**_MLA, **_LIGHTNING, "model_type": "deepseek_v32"},
+    "tiny-glm": {
+        **_MLA,
+        **_LIGHTNING,
+        "model_type": "glm_moe_dsa",
+        "num_hidden_layers": 3,
+        "indexer_types": ["full", "full", "shared"],
+        "n_group": 1,
+        "topk_group": 1,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 8e6},
+    },
+    "tiny-v4": {
+        **{key: value for key, value in _TINY.items() if key != "intermediate_size"},
+        **_LIGHTNING,
+        "model_type": "deepseek_v4",
+        "num_hidden_layers": 3,
+        "compress_ratios": [0, 4, 128],
+        "num_hash_layers": 1,
+        "num_key_value_heads": 1,
+        "head_dim": 64,
+        "qk_rope_head_dim": 16,
+        "q_lora_rank": 48,
+        "o_groups": 2,
+        "o_lora_rank": 24,
+        "sliding_window": 24,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "swiglu_limit": 2.0,
+        "rope_parameters": _YARN,
+    },
+    "slice-v4": {
+        "model_type": "deepseek_v4",
+        "num_hidden_layers": 4,
+        "n_routed_experts": 32,
+        "compress_ratios": [4, 128, 4, 128],
+        "num_hash_layers": 0,
+    },
+    "slice-glm": {
+        "model_type": "glm_moe_dsa",
+        "num_hidden_layers": 4,
+        "n_routed_experts": 32,
+        "first_k_dense_replace": 1,
+    },
     "slice-qwen3": {
         "model_type": "qwen3",
         "num_hidden_layers": 4,
@@ -77,10 +141,13 @@ BUILTIN: dict[str, dict[str, Any]] = {
 }
 
 
-def random_tensor(model: str, name: str, shape: tuple[int, ...], norm_offset: float, device: torch.device) -> Tensor:
+def random_tensor(model: str, name: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
     """The tensor `name` of a built-in model, in bf16. A slice is drawn on its device, as a CPU would take minutes."""
     generator = torch.Generator("cpu" if model.startswith("tiny") else device).manual_seed(zlib.crc32(name.encode()))
+    if name.endswith("tid2eid"):
+        return torch.randint(BUILTIN[model]["n_routed_experts"], shape, generator=generator, device=generator.device)
     values = torch.empty(shape, dtype=torch.bfloat16, device=generator.device)
-    if "norm" in name:
-        return values.normal_(1 - norm_offset, 0.2, generator=generator)
-    return values.normal_(0, shape[-1] ** -0.5 if len(shape) > 1 else 0.02, generator=generator)
+    if name.endswith("norm.weight"):
+        return values.normal_(0 if model.endswith("m3") else 1, 0.2, generator=generator)  # M3 adds 1 to the weight
+    spread = shape[-1] ** -0.5 if len(shape) > 1 else 0.02 if name.endswith("bias") else 0.5
+    return values.normal_(0, spread, generator=generator)

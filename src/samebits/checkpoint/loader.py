@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from samebits.checkpoint import tensors
+from samebits.checkpoint import quantized, tensors
 from samebits.checkpoint.builtin import BUILTIN, random_tensor
 from samebits.checkpoint.files import CheckpointError, Files
 from samebits.models import FAMILIES, Family, Model
-from samebits.models.family import Config
+from samebits.models.config import Config
 from samebits.numerics import Numerics
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -28,7 +28,8 @@ def load(
     """Load a folder, a model on the Hugging Face Hub, or a built-in random model such as `tiny-m3`.
 
     `device` defaults to the GPU if there is one. `dtype` defaults to the checkpoint's, except that a GPU runs a
-    float32 checkpoint in bfloat16. `trust_remote_code` lets a tokenizer run the checkpoint's own code.
+    float32 checkpoint in bfloat16. `numerics` defaults to the family's official rounding if the checkpoint is
+    quantized, and otherwise to none. `trust_remote_code` lets a tokenizer run the checkpoint's own code.
     """
     place = _device(device)
     files = None if is_builtin(source) else Files(source, revision, trust_remote_code)
@@ -36,14 +37,23 @@ def load(
     family, config = configure(options)
     precision = _dtype(dtype, options, place)
 
+    if numerics is None:
+        numerics = family.official if quantized.settings(options) else Numerics()
+    if not isinstance(numerics, Numerics):
+        raise ValueError(f"numerics must be a samebits.Numerics, not {numerics!r}")
+
     def build(where: torch.device | str) -> Model:
         try:
             with torch.device(where):
-                return family.build(config, precision)
+                model = family.build(config, precision, numerics)
         except ValueError as error:
             raise CheckpointError(f"config.json: {error}") from error
+        model.numerics, model.chat = numerics, family.chat
+        return model
 
     outline = build("meta")  # a config that cannot run is refused before its weights are fetched
+    if numerics.index and not any(op.keeps for op in outline.ops()):
+        raise ValueError(f"numerics has index={numerics.index!r}, but this model has no indexer")
     if place.type != "cpu":
         for op in outline.ops():
             op.check_gpu()
@@ -52,17 +62,19 @@ def load(
     if files is None:
         model = build(place)
         for name, slot in model.slots(family.spellings[-1].packing).items():
-            slot.fill(random_tensor(str(source), name, slot.shape, model.norm.offset, place))
+            slot.fill(random_tensor(str(source), name, slot.shape, place))
     else:
+        block = quantized.fp8_block(options)
         tokenizer, stored = files.tokenizer(trust_remote_code), files.tensors()
         # A stored head is used even if the config ties it, as it may have been trained apart.
-        config.tie_word_embeddings &= not any(name.endswith("lm_head.weight") for name in stored)
-        spelling = tensors.match(build("meta"), family, stored)
+        config.tie_word_embeddings &= not any(
+            name.endswith("lm_head.weight") or name == "head.weight" for name in stored
+        )
+        plan = tensors.match(build("meta"), family, config, stored, block)
         model = build(place)
-        tensors.read(tensors.spelled(model, spelling), stored)
+        tensors.read(model, plan, stored)
         model.tokenizer = tokenizer
     model.stop_tokens = _stop_tokens(files, options, model.tokenizer)
-    model.numerics = numerics or Numerics()
     return model
 
 
@@ -78,8 +90,6 @@ def configure(options: dict[str, Any]) -> tuple[Family, Config]:
         known = ", ".join(dict.fromkeys(each.architectures[0] for each in FAMILIES.values()))
         named = f"{architectures[0]} " if architectures else ""
         raise CheckpointError(f"unknown architecture {named}(model_type {model_type!r}); supported: {known}")
-    if options.get("quantization_config") or (options.get("text_config") or {}).get("quantization_config"):
-        raise CheckpointError("config.json has a quantization_config; quantized checkpoints are not supported")
     try:
         return family, family.configure(copy.deepcopy(options))
     except Exception as error:  # transformers' validators raise types of their own

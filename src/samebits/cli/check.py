@@ -8,7 +8,7 @@ import typer
 from samebits.check.oracle import distances
 from samebits.check.paths import Comparison, default_context
 from samebits.checkpoint import load
-from samebits.cli.options import Device, Dtype, Source, Trust
+from samebits.cli.options import Device, Dtype, IndexFormat, KvFormat, Source, Trust, numerics
 
 
 class Oracle(StrEnum):
@@ -26,13 +26,16 @@ def check(
     against: Annotated[Oracle | None, typer.Option(help="Also measure the distance from this library.")] = None,
     device: Device = None,
     dtype: Dtype = None,
+    kv: KvFormat = None,
+    index: IndexFormat = None,
     trust_remote_code: Trust = False,
 ) -> None:
     """Compare log-probs across paths and batchings. Exits with 1 if a bit differs."""
-    model = load(source, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
+    model = load(source, device=device, dtype=dtype, numerics=numerics(kv, index), trust_remote_code=trust_remote_code)
     context = default_context(model, tokens) if context is None else context
     comparison = Comparison(model, context, tokens, seed)
-    print(f"{source}: {str(model.dtype).removeprefix('torch.')} on {model.device}, prompts of up to {context} tokens\n")
+    precision = f"{str(model.dtype).removeprefix('torch.')}, kv={model.numerics.kv}, index={model.numerics.index}"
+    print(f"{source} on {model.device}: {precision}; prompts of up to {context} tokens\n")
     print(f"{'Against each decoded alone':<28}{'':<32}{'compared':>9}{'differ':>9}")
     failed = False
     for row in comparison.rows():

@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 from torch import Tensor
 
-from samebits.chat.prompt import Prompt
+from samebits.chat.prompt import Prompt, takes_chats
 from samebits.checkpoint import load
-from samebits.cli.options import Device, Dtype, Source, Trust
+from samebits.cli.options import Device, Dtype, IndexFormat, KvFormat, Source, Trust, numerics
 from samebits.engine import Engine, Sampling
 
 
@@ -33,6 +33,8 @@ def generate(
     ] = False,
     device: Device = None,
     dtype: Dtype = None,
+    kv: KvFormat = None,
+    index: IndexFormat = None,
     trust_remote_code: Trust = False,
 ) -> None:
     """Answer a prompt. A model without a tokenizer takes --ids and prints token ids."""
@@ -50,10 +52,10 @@ def generate(
     if not text:
         raise ValueError("the prompt is empty")
     request: Prompt = _token_ids(text) if ids else text
-    model = load(source, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
+    model = load(source, device=device, dtype=dtype, numerics=numerics(kv, index), trust_remote_code=trust_remote_code)
     if not ids and model.tokenizer is None:
         raise ValueError(f"{source} has no tokenizer; give token ids with --ids")
-    if not (ids or raw) and model.tokenizer.chat_template:
+    if not (ids or raw) and takes_chats(model):
         request = [{"role": "user", "content": text}]
     engine = Engine(model)
     if n == 1 and not as_json and model.tokenizer is not None:

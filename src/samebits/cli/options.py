@@ -1,10 +1,11 @@
 """Arguments that commands share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from samebits.checkpoint.builtin import BUILTIN
+from samebits.numerics import Numerics
 
 Source = Annotated[
     str, typer.Argument(metavar="MODEL", help=f"A folder, a Hugging Face id, or one of {', '.join(BUILTIN)}.")
@@ -14,3 +15,13 @@ Dtype = Annotated[
     str | None, typer.Option(help="bfloat16, float16 or, on CPU, float32.", show_default="the checkpoint's")
 ]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Let the tokenizer run the checkpoint's own code.")]
+_EITHER = "With either of --kv and --index, the other defaults to none."
+KvFormat = Annotated[str | None, typer.Option(help=f"none or fp8. {_EITHER}", show_default="the checkpoint's")]
+IndexFormat = Annotated[str | None, typer.Option(help="none, fp8 or mxfp4.", show_default="the checkpoint's")]
+
+
+def numerics(kv: str | None, index: str | None) -> Numerics | None:
+    given: dict[str, Any] = {
+        name: value for name, value in [("kv", kv), ("index", index)] if value not in (None, "none")
+    }
+    return None if kv is None and index is None else Numerics(**given)

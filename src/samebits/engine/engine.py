@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-from samebits import ops
 from samebits.chat.prompt import Prompt, Tools, encode
 from samebits.engine.forward import Forward
 from samebits.engine.pool import Pool
@@ -23,7 +22,9 @@ from samebits.engine.sampler import complete_step
 from samebits.engine.sampling import Sampling
 from samebits.engine.scheduler import Scheduler
 from samebits.engine.sizing import Sizing
+from samebits.layers.batch import page_size
 from samebits.models.model import Model, batch_tokens
+from samebits.ops.backend import exact_settings
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,10 @@ class Engine:
         graphs: bool = True,
     ) -> None:
         device, rows = model.device, batch_tokens(max_batch_tokens, model.device, "max_batch_tokens")
-        sizing = Sizing(model.states, ops.page_size(device), batch_tokens(max_running, device, "max_running"), rows)
-        tokens = sizing.choose_tokens(cache_tokens, memory_share, model.max_length, device)
+        most = Sizing(
+            model.states, page_size(model.states, device), batch_tokens(max_running, device, "max_running"), rows
+        )
+        sizing, tokens = most.choose(cache_tokens, memory_share, model.max_length, device)
         self.model = model
         self._pool = Pool(sizing, tokens, device, prefix_cache)
         self._scheduler = Scheduler(self._pool, rows, max_running)
@@ -84,6 +87,8 @@ class Engine:
         A prompt is a string, a list of chat messages or a list of token ids. `progress` shows a bar on a terminal.
         """
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+        if prompts and isinstance(prompts[0], Mapping | int):
+            raise ValueError("generate takes a list of prompts: wrap a single chat or list of token ids in a list")
         settings = list(sampling) if isinstance(sampling, Sequence) else [sampling or Sampling()] * len(prompts)
         if len(settings) != len(prompts):
             raise ValueError(f"got {len(settings)} Sampling settings for {len(prompts)} prompts")
@@ -197,10 +202,13 @@ class Engine:
     def _abort(self, requests: Iterable[Request]) -> None:
         if unfinished := [request for request in requests if request.outcome is None]:
             self._orders.append(partial(self._scheduler.abort, unfinished))
-            self._background.submit(self._drain)
+            with contextlib.suppress(RuntimeError):  # the program is ending
+                self._background.submit(self._drain)
 
     def _drain(self) -> None:
-        while self._orders or self._scheduler.running or self._scheduler.waiting:
+        """Run until idle, or until the program ends."""
+        scheduler = self._scheduler
+        while threading.main_thread().is_alive() and (self._orders or scheduler.running or scheduler.waiting):
             self._step()
 
     def _step(self) -> None:
@@ -210,7 +218,7 @@ class Engine:
         try:
             while self._orders:
                 self._orders.popleft()()
-            with torch.inference_mode(), torch.autocast("cpu", enabled=False):
+            with torch.inference_mode(), exact_settings(self.model.device):
                 if work := self._scheduler.schedule():
                     complete_step(self.model.head.weight, self._forward(work), work)
                     self._scheduler.advance(work)

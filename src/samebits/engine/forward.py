@@ -54,14 +54,17 @@ class Forward:
 
     def _arrays(self, work: Work, longest: int) -> list[NDArray[Any]]:
         tokens = np.frombuffer(b"".join(request.tokens[span.start : span.stop] for request, span in work), np.int32)
-        leases, width = [self.pool.leases[request] for request, _ in work], -(-longest // self.pool.page)
-        tables = [page_table([lease.tables[window] for lease in leases], width) for window in self.pool.pages]
+        leases = [self.pool.leases[request] for request, _ in work]
+        tables = [
+            page_table([lease.tables[window] for lease in leases], -(-longest // pages.size))
+            for window, pages in self.pool.pages.items()
+        ]
         return [tokens, *row_arrays([span for _, span in work]), *tables]
 
     def _batch(self, tensors: Sequence[Tensor], longest: int) -> Batch:
         tokens, positions, sequences, starts, *tables = tensors
         pagings = {
-            window: Paging(positions, sequences, starts, table, self.pool.page, longest)
+            window: Paging(positions, sequences, starts, table, self.pool.pages[window].size, longest)
             for window, table in zip(self.pool.pages, tables, strict=True)
         }
         return Batch(tokens, pagings, self.pool.cache)

@@ -6,8 +6,8 @@ from collections import Counter, OrderedDict
 class Pages:
     """A page is free, in use, or idle: unused, but still to be found by the digest of the tokens up to its end."""
 
-    def __init__(self, count: int) -> None:
-        self.count = count
+    def __init__(self, count: int, size: int) -> None:
+        self.count, self.size = count, size  # the size is in tokens
         self._free = list(reversed(range(count)))
         self._users: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()  # the longest idle first

@@ -27,19 +27,19 @@ class Pool:
         self.page, self.prefix_cache = sizing.page, prefix_cache
         self.tokens = sizing.pages(None, tokens) * self.page
         self.bytes = sizing.bytes(tokens)
-        self.pages = {state.window: Pages(sizing.pages(state.window, tokens)) for state in sizing.states}
+        self.pages = {s.window: Pages(sizing.pages(s.window, tokens), sizing.page_for(s.window)) for s in sizing.states}
         self.cache = {
-            state: state.allocate(self.pages[state.window].count * self.page, device) for state in sizing.states
+            s: s.allocate(self.pages[s.window].count * self.pages[s.window].size, device) for s in sizing.states
         }
         self.leases: dict[Request, Lease] = {}
 
     def reset(self) -> None:
-        self.pages = {window: Pages(pages.count) for window, pages in self.pages.items()}
+        self.pages = {window: Pages(pages.count, pages.size) for window, pages in self.pages.items()}
         self.leases.clear()
 
     def _first_needed(self, window: Window, position: int) -> int:
         """The first page that a query at `position` reads."""
-        return 0 if window is None else max(0, position - window + 1) // self.page
+        return 0 if window is None else max(0, position - window + 1) // self.pages[window].size
 
     def _digest(self, request: Request, pages: int) -> list[bytes]:
         digests = request.digests
@@ -57,7 +57,8 @@ class Pool:
                     present_from[window] = end
             if present_from.get(None):
                 break
-            if all(first <= self._first_needed(window, end * self.page) for window, first in present_from.items()):
+            needed = {w: self._first_needed(w, end * self.page) * pages.size for w, pages in self.pages.items()}
+            if all(first * self.page <= needed[window] for window, first in present_from.items()):
                 best = end
         return best
 
@@ -70,27 +71,28 @@ class Pool:
         lease = self.leases[request] = Lease({}, {}, published=hit)
         for window, pages in self.pages.items():
             first = lease.dropped[window] = self._first_needed(window, request.computed)
-            lease.tables[window] = array("i", [0] * first + [pages.share(digest) for digest in digests[first:hit]])
+            starts = range(first * pages.size, request.computed, pages.size)
+            lease.tables[window] = array("i", [0] * first + [pages.share(digests[at // self.page]) for at in starts])
 
     def room(self, request: Request, window: Window) -> int:
         """The position up to which the request's state for `window` could grow now."""
-        return (len(self.leases[request].tables[window]) + self.pages[window].available) * self.page
+        return (len(self.leases[request].tables[window]) + self.pages[window].available) * self.pages[window].size
 
     def grow(self, request: Request, stop: int) -> None:
         """Take pages for the positions before `stop`, which the coming step computes.
 
         Full pages are published at once. A layer writes all keys before it reads any, so even a request in the same
-        step may use them.
+        step may use them. Of small pages, a hit needs only the last before a boundary.
         """
         lease = self.leases[request]
         for window, table in lease.tables.items():
-            while len(table) * self.page < stop:
+            while len(table) * self.pages[window].size < stop:
                 table.append(self.pages[window].take())
         if self.prefix_cache and lease.published < stop // self.page:
             digests = self._digest(request, stop // self.page)
             for window, table in lease.tables.items():
                 for i in range(lease.published, len(digests)):
-                    self.pages[window].publish(table[i], digests[i])
+                    self.pages[window].publish(table[(i + 1) * self.page // self.pages[window].size - 1], digests[i])
             lease.published = len(digests)
 
     def slide(self, request: Request) -> None:

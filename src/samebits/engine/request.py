@@ -84,9 +84,17 @@ class Request:
         """The prompt's positions from which a log-prob is still wanted."""
         return range(len(self.prompt_logprobs), len(self.prompt_ids) - 1 if self.sampling.prompt_logprobs else 0)
 
+    def score(self, logprobs: list[float]) -> None:
+        if self._finite(logprobs):
+            self.prompt_logprobs += logprobs
+
+    def _finite(self, logprobs: list[float]) -> bool:
+        if broken := any(map(math.isnan, logprobs)):
+            self.fail(FloatingPointError(f"the model's logits are not finite, within {len(self.tokens)} tokens"))
+        return not broken
+
     def append(self, token: int, logprob: float, top: dict[int, float]) -> None:
-        if math.isnan(logprob):
-            self.fail(FloatingPointError(f"the model's logits for position {len(self.tokens)} are not finite"))
+        if not self._finite([logprob]):
             return
         self.tokens.append(token)
         self.logprobs.append(logprob)
@@ -120,6 +128,7 @@ class Request:
         self.outcome = rollout = self._rollout(reason) if reason else None
         self.deliver(Delta(self.index, tokens, logprobs, tops, text, rollout))
 
+    @torch.inference_mode(False)  # autograd refuses tensors that were made in inference mode
     def _rollout(self, reason: FinishReason) -> Rollout:
         sampling = self.sampling
         return Rollout(

@@ -21,7 +21,7 @@ def complete_step(head: Tensor, hidden: Tensor, work: Work) -> None:
         end += len(span)
         if request.unscored:
             _score_prompt(head, hidden[end - len(span) : end], request, span)
-        if span.stop == len(request.tokens):
+        if span.stop == len(request.tokens) and request.outcome is None:
             if span.stop >= request.longest:
                 request.finish("length")
             else:
@@ -37,7 +37,7 @@ def _score_prompt(head: Tensor, hidden: Tensor, request: Request, span: range) -
         targets = np.array(request.tokens[first + 1 : stop + 1], np.int32)[:, None]
         heat = np.full(len(targets), request.sampling.scoring_temperature, np.float32)
         rows = hidden[first - span.start : stop - span.start]
-        request.prompt_logprobs += ops.linear_logprobs(rows, head, *upload([targets, heat], head.device))[:, 0].tolist()
+        request.score(ops.linear_logprobs(rows, head, *upload([targets, heat], head.device))[:, 0].tolist())
 
 
 def _draw(head: Tensor, hidden: Tensor, rows: Sequence[int], requests: Sequence[Request]) -> None:

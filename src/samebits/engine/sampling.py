@@ -1,6 +1,7 @@
 """How tokens are drawn, and when to stop."""
 
 import numbers
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,7 +47,13 @@ class Sampling:
         self._set("stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()))
         if not all(isinstance(stop, str) and stop for stop in self.stop):
             raise ValueError(f"stop must hold strings that are not empty, not {self.stop!r}")
-        self._set("stop_token_ids", tuple(self.stop_token_ids or ()))
+        try:
+            self._set("stop_token_ids", tuple(map(operator.index, self.stop_token_ids)))
+        except TypeError:
+            raise ValueError(f"stop_token_ids must be a list of integers, not {self.stop_token_ids!r}") from None
+        for name in ("ignore_eos", "prompt_logprobs"):
+            if getattr(self, name) not in (True, False):
+                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
 
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)

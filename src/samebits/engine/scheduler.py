@@ -1,6 +1,6 @@
 """Which positions of which requests go into the next step."""
 
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Iterable
 
 from samebits.engine.pool import Pool
@@ -18,12 +18,12 @@ class Scheduler:
 
     def __init__(self, pool: Pool, max_batch_tokens: int, max_running: int) -> None:
         self.pool, self.max_batch_tokens, self.max_running = pool, max_batch_tokens, max_running
-        self.waiting: deque[Request] = deque()
+        self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: list[Request] = []
         self.preemptions = 0
 
     def add(self, requests: Iterable[Request]) -> None:
-        self.waiting.extend(requests)
+        self.waiting.update(dict.fromkeys(requests))
 
     def schedule(self) -> Work:
         work: Work = []
@@ -43,7 +43,7 @@ class Scheduler:
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) >= self.max_running:
             return False
-        request = self.waiting[0]
+        request = next(iter(self.waiting))
         self.pool.open(request)
         # A prompt that cannot be finished would only be pre-empted. Windows free their pages on the way.
         if any(
@@ -54,13 +54,14 @@ class Scheduler:
             return False
         if request.cached_tokens is None:
             request.cached_tokens = request.computed
-        self.running.append(self.waiting.popleft())
+        self.running.append(self.waiting.popitem(last=False)[0])
         return True
 
     def _preempt(self) -> None:
         request = self.running.pop()
         self.pool.close(request)
-        self.waiting.appendleft(request)
+        self.waiting[request] = None
+        self.waiting.move_to_end(request, last=False)
         self.preemptions += 1
 
     def advance(self, work: Work) -> None:
@@ -68,20 +69,25 @@ class Scheduler:
             request.computed = span.stop
             self.pool.slide(request)
         self._retire()
+        # A value that is not finite also spoils the earlier rows of its tile, in pages that others may share.
+        if any(isinstance(request.outcome, FloatingPointError) for request, _ in work):
+            while self.running:
+                self._preempt()
+            self.pool.reset()
 
     def abort(self, requests: Iterable[Request] | None = None) -> None:
         """End these requests, or all."""
         for request in [*self.running, *self.waiting] if requests is None else requests:
             if request.outcome is None:
                 request.finish("abort")
-        self.waiting = deque(request for request in self.waiting if request.outcome is None)
+                self.waiting.pop(request, None)
         self._retire()
 
     def fail(self, error: Exception) -> None:
         """After a step that broke off, pages may be published but unwritten, so nothing in the pool is kept."""
         failed, self.running = self.running, []
         if not failed:  # the fault lies with those that wait, and would come again
-            failed, self.waiting = list(self.waiting), deque()
+            failed, self.waiting = list(self.waiting), OrderedDict()
         self.pool.reset()
         for request in failed:
             if request.outcome is None:

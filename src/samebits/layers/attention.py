@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from samebits import ops
-from samebits.layers.basic import Linear, Norm
-from samebits.layers.batch import Batch, State, Stream, Window
+from samebits.layers.basic import Linear, Norm, Operands
+from samebits.layers.batch import SMALL_PAGE, Batch, State, Stream, Window
 from samebits.layers.weights import Op
 from samebits.ops import limits
+from samebits.ops.formats import Rows
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,7 @@ class Index:
     block: int
     picks: int
     local: int
-
-    def __post_init__(self) -> None:
-        if min(self.width, self.block, self.picks) < 1 or self.local < 0:
-            raise ValueError(f"the indexer's sizes must be positive: {self}")
+    format: ops.Format | None = None
 
 
 @dataclass(frozen=True)
@@ -39,95 +36,75 @@ class AttentionSpec:
     output_bias: bool = False
     head_norm: Callable[[str, int], Norm] | None = None
     index: Index | None = None
+    fp8: bool = False  # keys and values, with a scale for each token and head
 
 
-class Part(NamedTuple):
-    """One of the fused projections."""
-
-    name: str
-    heads: int
-    width: int
-    state: State | None = None
-    rotate: bool = True
-
-
-class Operands(Op):
-    """Norms and rotates the projected heads, stores the keys and values, and returns the queries."""
-
-    def __init__(self, scope: str, parts: Sequence[Part], head_norm: Callable[[str, int], Norm] | None) -> None:
-        super().__init__(f"{scope} (norm and RoPE)")
-        self.parts = parts
-        normed = [part for part in parts if part.rotate] if head_norm else []
-        self.norms = {part.name: head_norm(f"{scope}.{part.name}_norm", part.width) for part in normed if head_norm}
-        self.owned = nn.ModuleList(self.norms.values())
-        self.norm_settings = next(((norm.eps, norm.offset) for norm in self.norms.values()), (0.0, 0.0))
-
-    def forward(self, projected: Tensor, stream: Stream, batch: Batch, paging: ops.Paging) -> list[Tensor]:
-        heads = [
-            ops.Heads(
-                count,
-                width,
-                self.norms[name].weight if name in self.norms else None,
-                rotate,
-                batch.cache[state] if state else None,
-            )
-            for name, count, width, state, rotate in self.parts
-        ]
-        return ops.norm_rope_store(projected, heads, stream.cos, stream.sin, paging, *self.norm_settings)
-
-
-class Indexer(Op):
+class BlockIndexer(Op):
     def __init__(self, scope: str, index: Index, dtype: torch.dtype) -> None:
         super().__init__(f"{scope}.indexer")
-        self.index, self.k = index, State(1, index.width, dtype)
+        self.index, self.k = index, State(1, index.width, dtype, format=index.format)
+        self.keeps = index.picks * index.block
 
     def check_gpu(self) -> None:
         limits.check_head(self.index.width)
         limits.check_block(self.index.block)
 
-    def forward(self, q: Tensor, batch: Batch) -> Tensor:
-        index = self.index
-        scores, seen = ops.block_scores(q, batch.cache[self.k], batch.pagings[None], index.block, index.local)
-        return ops.topk(scores, index.picks, seen)
+    def forward(self, q: Rows, batch: Batch) -> Tensor:
+        scores, seen = ops.block_scores(q, *batch.find(self.k), self.index.block, self.index.local)
+        return ops.topk(scores, self.index.picks, seen)
 
 
 class Mixer(Op):
     def __init__(self, scope: str, spec: AttentionSpec, dtype: torch.dtype) -> None:
         super().__init__(f"{scope} (attention)")
-        self.k, self.v = (State(spec.kv_heads, spec.width, dtype, window=spec.window) for _ in "kv")
-        self.indexer = Indexer(scope, spec.index, dtype) if spec.index else None
+        self.window = spec.window
+        kept = spec.window and max(spec.window, SMALL_PAGE + 1)  # the kernels read whole pages of the usual size
+        layout = ops.Format("e4m3", spec.width) if spec.fp8 else None
+        self.k, self.v = (State(spec.kv_heads, spec.width, dtype, window=kept, format=layout) for _ in "kv")
+        self.indexer = BlockIndexer(scope, spec.index, dtype) if spec.index else None
 
     def check_gpu(self) -> None:
         limits.check_head(self.k.width)
 
-    def forward(self, batch: Batch, q: Tensor, index_q: Tensor | None = None) -> Tensor:
-        k, v, paging = batch.cache[self.k], batch.cache[self.v], batch.pagings[self.k.window]
+    def forward(self, batch: Batch, q: Tensor, index_q: Rows | None = None) -> Tensor:
+        (k, paging), v = batch.find(self.k), batch.cache[self.v]
         if self.indexer is None:
-            return ops.attention(q, k, v, paging, self.k.window)
+            return ops.attention(q, k, v, paging, self.window)
         return ops.block_sparse_attention(q, k, v, self.indexer(index_q, batch), paging, self.indexer.index.block)
 
 
 class Attention(nn.Module):
     def __init__(self, scope: str, spec: AttentionSpec, dtype: torch.dtype) -> None:
         super().__init__()
-        self.window = spec.window
         self.mix = Mixer(scope, spec, dtype)
-        parts = [
-            Part("q", spec.heads, spec.width),
-            Part("k", spec.kv_heads, spec.width, self.mix.k),
-            Part("v", spec.kv_heads, spec.width, self.mix.v, rotate=False),
-        ]
+        # For each projection: its heads, their width, and where they go.
+        self.parts: dict[str, tuple[int, int, State | ops.Format | None]] = {
+            "q": (spec.heads, spec.width, None),
+            "k": (spec.kv_heads, spec.width, self.mix.k),
+            "v": (spec.kv_heads, spec.width, self.mix.v),
+        }
         if (indexer := self.mix.indexer) is not None:
-            width = indexer.index.width
-            parts += [Part("indexer.q", spec.kv_heads, width), Part("indexer.k", 1, width, indexer.k)]
-        self.states = [part.state for part in parts if part.state]
-        columns = {f"{part.name}_proj": part.heads * part.width for part in parts}
+            self.parts["indexer.q"] = (spec.kv_heads, indexer.index.width, indexer.index.format)
+            self.parts["indexer.k"] = (1, indexer.index.width, indexer.k)
+        self.states = [target for _, _, target in self.parts.values() if isinstance(target, State)]
+        columns = {f"{name}_proj": heads * width for name, (heads, width, _) in self.parts.items()}
         self.project = Linear(scope, spec.hidden, columns, dtype, spec.qkv_bias)
-        self.operands = Operands(scope, parts, spec.head_norm)
+        self.norms = {
+            name: spec.head_norm(f"{scope}.{name}_norm", width)
+            for name, (_, width, _) in self.parts.items()
+            if spec.head_norm and name != "v"
+        }
+        self.owned_norms = nn.ModuleList(self.norms.values())
+        self.operands = Operands(f"{scope} (norm and RoPE)", dtype)
         self.output = Linear(scope, spec.heads * spec.width, {"o_proj": spec.hidden}, dtype, spec.output_bias)
 
-    def keys(self, x: Tensor, stream: Stream, batch: Batch) -> list[Tensor]:
-        return self.operands(self.project(x), stream, batch, batch.pagings[self.window])
+    def keys(self, x: Tensor, stream: Stream, batch: Batch) -> list[Rows]:
+        heads = []
+        for (name, (count, _, target)), columns in zip(self.parts.items(), self.project.apart(x), strict=True):
+            norm = self.norms[name].per_head() if name in self.norms else None
+            part = ops.Heads(columns.unflatten(1, (count, -1)), norm, None if name == "v" else stream.ropes[0])
+            heads.append(batch.store(part, target) if isinstance(target, State) else part._replace(out=target))
+        return self.operands(*heads)
 
-    def queries(self, queries: Sequence[Tensor], batch: Batch) -> Tensor:
-        return self.output(self.mix(batch, *queries).flatten(1))
+    def queries(self, queries: Sequence[Rows], stream: Stream, batch: Batch) -> Stream:
+        return stream._replace(branch=self.output(self.mix(batch, *queries).flatten(1)))

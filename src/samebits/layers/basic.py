@@ -1,13 +1,16 @@
-"""Embedding, norm, linear and rotary tables."""
+"""The small modules: embedding, norm, linear and RoPE."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from samebits import ops
+from samebits.layers.batch import Stream
 from samebits.layers.weights import Op, Packing, Slot, frozen
+from samebits.ops.formats import Rows
 
 
 class Embedding(Op):
@@ -16,25 +19,44 @@ class Embedding(Op):
         self.weight = frozen(tokens, width, dtype=dtype)
 
     def slots(self, packing: Packing) -> dict[str, Slot]:
-        return {f"{self.name}.weight": Slot.whole(self.weight)}
+        return self.own_slots(self.name)
 
     def forward(self, token_ids: Tensor) -> Tensor:
         return F.embedding(token_ids, self.weight)
 
 
 class Norm(Op):
-    """RMSNorm that scales by `weight + offset`."""
+    """RMSNorm that scales by `weight + offset`; with `bias`, LayerNorm. Some checkpoints store these in fp32."""
 
-    def __init__(self, name: str, width: int, eps: float, offset: float, dtype: torch.dtype) -> None:
+    def __init__(self, name: str, width: int, eps: float, offset: float = 0.0, bias: bool = False) -> None:
         super().__init__(name)
-        self.weight = frozen(width, dtype=dtype)
+        self.weight = frozen(width, dtype=torch.float32)
+        self.bias = frozen(width, dtype=torch.float32) if bias else None
         self.eps, self.offset = eps, offset
 
     def slots(self, packing: Packing) -> dict[str, Slot]:
-        return {f"{self.name}.weight": Slot.whole(self.weight)}
+        return self.own_slots(self.name)
 
     def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         return ops.add_norm(x, residual, self.weight, self.eps, self.offset)
+
+    def enter(self, stream: Stream) -> Stream:
+        x, residual = self(stream.branch, stream.residual)
+        return stream._replace(branch=x, residual=residual)
+
+    def per_head(self) -> ops.HeadNorm:
+        return ops.HeadNorm(self.weight, self.eps, self.offset, self.bias)
+
+
+class Operands(Op):
+    """Norms, turns and rounds projected heads, stores those that are keys, and returns the others."""
+
+    def __init__(self, name: str, dtype: torch.dtype) -> None:
+        super().__init__(name)
+        self.dtype = dtype
+
+    def forward(self, *parts: ops.Heads) -> list[Rows]:
+        return ops.norm_rope_store(parts, self.dtype)
 
 
 class Linear(Op):
@@ -48,9 +70,10 @@ class Linear(Op):
         dtype: torch.dtype,
         bias: bool = False,
         gate: ops.Gate | None = None,
+        fp32: bool = False,
     ) -> None:
         super().__init__(f"{scope}.{'+'.join(outputs)}")
-        self.scope, self.outputs, self.gate = scope, outputs, gate
+        self.scope, self.outputs, self.gate, self.fp32 = scope, outputs, gate, fp32
         self.weight = frozen(sum(outputs.values()), inputs, dtype=dtype)
         self.bias = frozen(len(self.weight), dtype=dtype) if bias else None
 
@@ -63,19 +86,33 @@ class Linear(Op):
         }
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.linear(x, self.weight, self.bias, gate=self.gate)
+        return ops.linear(x, self.weight, self.bias, gate=self.gate, fp32=self.fp32)
+
+    def apart(self, x: Rows) -> list[Tensor]:
+        return list(self(x).split(list(self.outputs.values()), 1))
+
+
+class RopeTable(NamedTuple):
+    frequencies: Tensor
+    gain: float
+    length: int  # of the longest sequence that it is meant for
+    behind: int = 0  # a row turns by its position less this
 
 
 class Rotary(nn.Module):
     """RoPE's tables, made for each batch: for a million positions, stored ones would take hundreds of MB."""
 
-    def __init__(self, frequencies: Tensor, gain: float) -> None:
+    def __init__(self, tables: Sequence[RopeTable]) -> None:
         super().__init__()
-        self.frequencies = frozen(len(frequencies), dtype=torch.float32)
-        self.frequencies.copy_(frequencies)
-        self.gain = gain
 
-    def forward(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        angles = positions[:, None] * self.frequencies
+        def constant(values: Any) -> Tensor:
+            return torch.tensor(values, dtype=torch.float32).view(len(tables), 1, -1)
+
+        self.frequencies = constant([table.frequencies.tolist() for table in tables])
+        self.gains = constant([table.gain for table in tables]) if any(table.gain != 1 for table in tables) else None
+        self.behind = constant([table.behind for table in tables]) if any(table.behind for table in tables) else None
+
+    def forward(self, positions: Tensor) -> list[ops.Rope]:
+        angles = (positions[:, None] if self.behind is None else positions[:, None] - self.behind) * self.frequencies
         cos, sin = angles.cos(), angles.sin()
-        return (cos, sin) if self.gain == 1 else (cos * self.gain, sin * self.gain)
+        return list(map(ops.Rope, *((cos, sin) if self.gains is None else (cos * self.gains, sin * self.gains))))

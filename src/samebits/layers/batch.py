@@ -1,15 +1,19 @@
 """What a forward pass is given: packed tokens, their places, and the state that layers declared."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from samebits.ops import Paging
+from samebits import ops
+from samebits.ops.formats import Rows, planes
 
 Window = int | None
+SMALL_PAGE = 16  # the page size for windows up to this long
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,15 +25,22 @@ class State:
     dtype: torch.dtype
     every: int = 1  # one row for this many tokens
     window: Window = None  # only this many of the latest tokens are read
+    format: ops.Format | None = None
 
-    def shape(self, tokens: int) -> tuple[int, int, int]:
-        return self.heads, tokens // self.every, self.width
+    def allocate(self, tokens: int, device: torch.device | str) -> Rows:
+        shape = self.heads, tokens // self.every, self.width
+        if self.format is None:
+            return torch.empty(shape, dtype=self.dtype, device=device)
+        return ops.Packed.empty(shape, self.format, self.dtype, device)
 
-    def bytes(self, tokens: int) -> int:
-        return torch.Size(self.shape(tokens)).numel() * self.dtype.itemsize
+    @cached_property
+    def row_bytes(self) -> int:
+        return sum(plane.nbytes for plane in planes(self.allocate(self.every, "meta")))
 
-    def allocate(self, tokens: int, device: torch.device) -> Tensor:
-        return torch.empty(self.shape(tokens), dtype=self.dtype, device=device)
+
+def page_size(states: Iterable[State], device: torch.device) -> int:
+    """Tokens in a page, which holds whole rows of every state."""
+    return math.lcm(ops.page_size(device), *(state.every for state in states))
 
 
 @dataclass(frozen=True)
@@ -37,18 +48,26 @@ class Batch:
     """These queries, over the keys before them. Prefill, decode and scoring differ only in these values."""
 
     token_ids: Tensor  # int32 [rows]
-    pagings: Mapping[Window, Paging]  # state with the same window shares a page table
-    cache: Mapping[State, Tensor]
+    pagings: Mapping[Window, ops.Paging]  # state with the same window shares a page table
+    cache: Mapping[State, Rows]
 
     @property
     def positions(self) -> Tensor:
         return next(iter(self.pagings.values())).positions
 
+    def find(self, state: State) -> tuple[Rows, ops.Paging]:
+        return self.cache[state], self.pagings[state.window]
+
+    def store(self, heads: ops.Heads, state: State) -> ops.Heads:
+        """`heads`, bound for the state's cache."""
+        return heads._replace(out=self.cache[state], paging=self.pagings[state.window], every=state.every)
+
 
 class Stream(NamedTuple):
-    """All that passes from one layer to the next, a row for each token. The next norm adds the first two."""
+    """All that passes from one sublayer to the next, a row for each token. The next norm adds the first two."""
 
     branch: Tensor
     residual: Tensor | None
-    cos: Tensor
-    sin: Tensor
+    ropes: Sequence[ops.Rope]
+    shares: Tensor | None = None  # by which a hyper-connection adds them
+    picks: Tensor | None = None  # of the last lightning indexer

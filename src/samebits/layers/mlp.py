@@ -1,11 +1,14 @@
 """The gated MLP, and the mixture of them."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
 from samebits import ops
 from samebits.layers.basic import Linear
 from samebits.layers.weights import Op, Packing, Slot, frozen
+from samebits.ops import limits
 
 
 class MLP(nn.Module):
@@ -16,35 +19,60 @@ class MLP(nn.Module):
         self.gate_up = Linear(scope, hidden, {"gate_proj": width, "up_proj": width}, dtype, bias, gate)
         self.down = Linear(scope, width, {"down_proj": hidden}, dtype, bias)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, token_ids: Tensor) -> Tensor:
         return self.down(self.gate_up(x))
 
 
 class Router(Op):
+    """With `hashed_tokens`, a table gives each of that many token ids its experts, and the scores only weigh them."""
+
     def __init__(
-        self, scope: str, hidden: int, experts: int, routing: ops.Routing, dtype: torch.dtype, bias: bool
+        self,
+        scope: str,
+        hidden: int,
+        experts: int,
+        routing: ops.Routing,
+        dtype: torch.dtype,
+        bias: bool,
+        hashed_tokens: int = 0,
     ) -> None:
         super().__init__(f"{scope}.gate")
-        if not 0 < routing.top_k <= experts:
-            raise ValueError(f"num_experts_per_tok is {routing.top_k}, with {experts} experts")
+        routing.check(experts)
         self.routing = routing
         self.weight = frozen(experts, hidden, dtype=dtype)
         self.e_score_correction_bias = frozen(experts, dtype=torch.float32) if bias else None
+        self.tid2eid = frozen(hashed_tokens, routing.top_k, dtype=torch.int32) if hashed_tokens else None
+
+    def check_gpu(self) -> None:
+        limits.check_row(self.weight.shape[1])
 
     def slots(self, packing: Packing) -> dict[str, Slot]:
-        return {f"{self.name}.{kind}": Slot.whole(tensor) for kind, tensor in self.named_parameters()}
+        slots = self.own_slots(self.name)
+        if self.tid2eid is not None:
+            slots[f"{self.name}.tid2eid"] = replace(Slot.whole(self.tid2eid), below=len(self.weight))
+        return slots
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return ops.route(x, self.weight, self.e_score_correction_bias, self.routing)
+    def forward(self, x: Tensor, token_ids: Tensor) -> tuple[Tensor, Tensor]:
+        given = None if self.tid2eid is None else self.tid2eid.index_select(0, token_ids)
+        return ops.route(x, self.weight, self.e_score_correction_bias, self.routing, given)
 
 
 class Experts(Op):
     """The routed experts, then the shared one, cut to their width and padded with zeros: one launch runs all."""
 
     def __init__(
-        self, scope: str, hidden: int, width: int, routed: int, shared_width: int, gate: ops.Gate, dtype: torch.dtype
+        self,
+        scope: str,
+        hidden: int,
+        width: int,
+        routed: int,
+        shared_width: int,
+        gate: ops.Gate,
+        dtype: torch.dtype,
+        weigh_first: bool = False,
     ) -> None:
         super().__init__(f"{scope}.experts")
+        self.weigh_first = weigh_first
         self.scope, self.routed, self.shared_width, self.gate = scope, routed, shared_width, gate
         self.shared = -(-shared_width // width)
         self.gate_up = frozen(routed + self.shared, 2 * width, hidden, dtype=dtype)
@@ -86,7 +114,7 @@ class Experts(Op):
         }
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        return ops.experts(x, ids, weights, self.gate_up, self.down, self.gate)
+        return ops.experts(x, ids, weights, self.gate_up, self.down, self.gate, weigh_first=self.weigh_first)
 
 
 class MoE(nn.Module):
@@ -94,5 +122,5 @@ class MoE(nn.Module):
         super().__init__()
         self.router, self.experts = router, experts
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.experts(x, *self.router(x))
+    def forward(self, x: Tensor, token_ids: Tensor) -> Tensor:
+        return self.experts(x, *self.router(x, token_ids))

@@ -23,6 +23,7 @@ class Slot:
 
     shape: tuple[int, ...]
     parts: Sequence[tuple[Tensor, Any]]
+    below: int = 0  # if not 0, the tensor holds integers below this
 
     @classmethod
     def whole(cls, view: Tensor) -> "Slot":
@@ -39,10 +40,14 @@ class Op(nn.Module):
     def __init__(self, name: str) -> None:
         super().__init__()
         self.name = name
+        self.keeps = 0  # for an indexer, the most positions that it selects
 
     def slots(self, packing: Packing) -> dict[str, Slot]:
         """By their names in transformers. Submodules list their own."""
         return {}
+
+    def own_slots(self, scope: str) -> dict[str, Slot]:
+        return {f"{scope}.{name}": Slot.whole(weight) for name, weight in self.named_parameters(recurse=False)}
 
     def check_gpu(self) -> None:
         """Refuse shapes that the kernels cannot take."""

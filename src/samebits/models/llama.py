@@ -3,15 +3,16 @@
 from typing import Any
 
 import torch
-from torch import nn
 
 from samebits import ops
-from samebits.layers.attention import AttentionSpec
+from samebits.layers.attention import Attention, AttentionSpec
 from samebits.layers.basic import Norm
 from samebits.layers.mlp import MLP, Experts, MoE, Router
 from samebits.layers.weights import Packing
-from samebits.models.family import Config, Family, Spelling, decoder, expect, head_width, read_config
+from samebits.models.config import Config, expect, head_width, positive, read_config
+from samebits.models.family import Family, Spelling, decoder
 from samebits.models.model import Model
+from samebits.numerics import Numerics
 
 
 def configure(options: dict[str, Any]) -> Config:
@@ -20,21 +21,26 @@ def configure(options: dict[str, Any]) -> Config:
     expect(config.rope_parameters, partial_rotary_factor=(1,))
     if config.model_type == "llama":
         expect(options, sliding_window=())
+    elif config.sliding_window is not None:
+        positive(config, "sliding_window")
+    if config.model_type == "qwen3_moe":
+        positive(config, "decoder_sparse_step", "moe_intermediate_size")
+        expect(options, scoring_func=("softmax",), routed_scaling_factor=(1,), n_group=(1,))
     for kind in getattr(config, "layer_types", None) or ():
         windowed = ("sliding_attention",) if getattr(config, "sliding_window", None) else ()
         expect({"layer_types": kind}, layer_types=("full_attention", *windowed))
     return config
 
 
-def build(config: Config, dtype: torch.dtype) -> Model:
+def build(config: Config, dtype: torch.dtype, numerics: Numerics) -> Model:
     kind, hidden = config.model_type, config.hidden_size
 
-    def norm(name: str, width: int) -> Norm:
-        return Norm(name, width, config.rms_norm_eps, 0.0, dtype)
+    def norm(name: str, width: int = hidden) -> Norm:
+        return Norm(name, width, config.rms_norm_eps)
 
-    def attention(layer: int) -> AttentionSpec:
+    def attention(layer: int, scope: str) -> Attention:
         windowed = kind == "qwen3_moe" or (kind != "llama" and config.layer_types[layer] == "sliding_attention")
-        return AttentionSpec(
+        spec = AttentionSpec(
             hidden,
             config.num_attention_heads,
             config.num_key_value_heads,
@@ -43,9 +49,11 @@ def build(config: Config, dtype: torch.dtype) -> Model:
             qkv_bias=kind == "qwen2" or config.attention_bias,
             output_bias=kind != "qwen2" and config.attention_bias,
             head_norm=norm if kind.startswith("qwen3") else None,
+            fp8=numerics.kv is not None,
         )
+        return Attention(scope, spec, dtype)
 
-    def mlp(layer: int, scope: str) -> nn.Module:
+    def mlp(layer: int, scope: str) -> MLP | MoE:
         experts = config.num_experts if kind == "qwen3_moe" else 0
         if not experts or layer in config.mlp_only_layers or (layer + 1) % config.decoder_sparse_step:
             return MLP(scope, hidden, config.intermediate_size, ops.Gate(), dtype, kind == "llama" and config.mlp_bias)

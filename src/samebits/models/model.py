@@ -3,21 +3,22 @@
 import math
 import numbers
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from itertools import accumulate, chain
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from samebits import ops
-from samebits.layers.basic import Embedding, Norm, Rotary
-from samebits.layers.batch import Batch, State, Stream
-from samebits.layers.block import Block
+from samebits.layers.basic import Embedding, Rotary
+from samebits.layers.batch import Batch, State, Stream, page_size
+from samebits.layers.block import AnyNorm, Block
 from samebits.layers.weights import Op, Packing, Slot
 from samebits.numerics import Numerics
+from samebits.ops.backend import exact_settings
 from samebits.ops.paging import upload
 
 MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-6, 1e6
@@ -28,7 +29,7 @@ class Model(nn.Module):
     """What `samebits.load` returns."""
 
     def __init__(
-        self, embed: Embedding, rotary: Rotary, blocks: Sequence[Block], norm: Norm, head: Embedding, max_length: int
+        self, embed: Embedding, rotary: Rotary, blocks: Sequence[Block], norm: AnyNorm, head: Embedding, max_length: int
     ) -> None:
         super().__init__()
         self.embed, self.rotary, self.norm, self.head = embed, rotary, norm, head
@@ -40,6 +41,12 @@ class Model(nn.Module):
         self.tokenizer: Any = None
         self.stop_tokens: frozenset[int] = frozenset()
         self.numerics = Numerics()
+        self.chat: str | None = None
+
+    def _apply(self, fn: Any, recurse: bool = True) -> NoReturn:
+        raise TypeError(
+            "a model cannot be moved or cast, as some of it must stay fp32; give device= and dtype= to load"
+        )
 
     def ops(self) -> Iterator[Op]:
         return (module for module in self.modules() if isinstance(module, Op))
@@ -48,10 +55,10 @@ class Model(nn.Module):
         return {name: slot for op in self.ops() for name, slot in op.slots(packing).items()}
 
     def enter(self, batch: Batch) -> Stream:
-        return Stream(self.embed(batch.token_ids), None, *self.rotary(batch.positions))
+        return Stream(self.embed(batch.token_ids), None, self.rotary(batch.positions))
 
     def leave(self, stream: Stream) -> Tensor:
-        return self.norm(stream.branch, stream.residual)[0]
+        return self.norm.enter(stream).branch
 
     def forward(self, batch: Batch) -> Tensor:
         """The head's input for each row. Nothing in here waits for the device."""
@@ -63,6 +70,8 @@ class Model(nn.Module):
     def check_tokens(self, tokens: Iterable[int], what: str) -> list[int]:
         """`tokens` as a list, if the model can take them."""
         try:
+            if isinstance(tokens, bytes | Set | Mapping):
+                raise TypeError
             ids = list(map(operator.index, tokens.tolist() if isinstance(tokens, Tensor) else tokens))
         except TypeError:
             raise ValueError(f"{what} must be a list of integer token ids") from None
@@ -88,14 +97,14 @@ class Model(nn.Module):
         GPU, 1,024 on CPU); like the choice of batch mates, it changes no bit.
         """
         checked = [self.check_tokens(tokens, f"sequence {i}") for i, tokens in enumerate(sequences)]
-        heats = [temperature] * len(checked) if isinstance(temperature, int | float) else list(temperature)
+        heats = [temperature] * len(checked) if not isinstance(temperature, Iterable) else list(temperature)
         if len(heats) != len(checked):
             raise ValueError(f"got {len(heats)} temperatures for {len(checked)} sequences")
         for heat in heats:
             check_temperature(heat, "temperature")
         size = batch_tokens(chunk_tokens, self.device, "chunk_tokens")
-        scores = [torch.empty(0, dtype=torch.float32) for _ in checked]
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        scores = [torch.empty(0, dtype=torch.float32, device="cpu") for _ in checked]
+        with torch.no_grad(), exact_settings(self.device):
             for pack in _packs([len(tokens) - 1 for tokens in checked], size):
                 values = self._score([checked[i] for i in pack], [heats[i] for i in pack], size).cpu()
                 for i, own in zip(pack, values.split([len(checked[i]) - 1 for i in pack]), strict=True):
@@ -104,7 +113,7 @@ class Model(nn.Module):
 
     def _score(self, sequences: list[list[int]], heats: list[float], size: int) -> Tensor:
         """Goes layer by layer, so that only one layer's keys exist at a time."""
-        page, lengths = ops.page_size(self.device), [len(tokens) - 1 for tokens in sequences]
+        page, lengths = page_size(self.states, self.device), [len(tokens) - 1 for tokens in sequences]
         firsts = [0, *accumulate(math.ceil(length / page) for length in lengths)]
         pages = list(map(range, firsts, firsts[1:]))
         inputs, targets, heat = upload(

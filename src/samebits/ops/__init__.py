@@ -5,34 +5,54 @@ kernels, which run on GPU tensors.
 """
 
 from samebits.ops.attend import attention, block_sparse_attention
+from samebits.ops.compressor import compress
+from samebits.ops.formats import Format, Packed, pack, unpack
 from samebits.ops.gumbel import Filters, sample
+from samebits.ops.hyper import Hyper, hyper_read, hyper_write
 from samebits.ops.index import block_scores
-from samebits.ops.matmul import Gate, linear
+from samebits.ops.latent import Keys, token_sparse_attention
+from samebits.ops.lightning import select_tokens, token_scores
+from samebits.ops.matmul import Gate, head_linear, linear
 from samebits.ops.moe import experts
 from samebits.ops.norm import add_norm
 from samebits.ops.paging import Paging, page_size
-from samebits.ops.rope import Heads, norm_rope_store
+from samebits.ops.rope import HeadNorm, Heads, Rope, norm_rope_store
 from samebits.ops.routing import Routing, route
 from samebits.ops.select import topk
 from samebits.ops.softmax import linear_logprobs, logprobs
 
 __all__ = [
     "Filters",
+    "Format",
     "Gate",
+    "HeadNorm",
     "Heads",
+    "Hyper",
+    "Keys",
+    "Packed",
     "Paging",
+    "Rope",
     "Routing",
     "add_norm",
     "attention",
     "block_scores",
     "block_sparse_attention",
+    "compress",
     "experts",
+    "head_linear",
+    "hyper_read",
+    "hyper_write",
     "linear",
     "linear_logprobs",
     "logprobs",
     "norm_rope_store",
+    "pack",
     "page_size",
     "route",
     "sample",
+    "select_tokens",
+    "token_scores",
+    "token_sparse_attention",
     "topk",
+    "unpack",
 ]

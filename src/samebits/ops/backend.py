@@ -1,8 +1,9 @@
 """How an op picks between its two bodies, and refuses arguments that break its contract."""
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -19,6 +20,20 @@ def require(condition: bool, message: str) -> None:
 
 def runs_kernels(device: torch.device) -> bool:
     return device.type != "cpu"
+
+
+@contextlib.contextmanager
+def exact_settings(device: torch.device) -> Iterator[None]:
+    """Set aside the caller's settings for this thread, and refuse the global ones that would change bits on CPU."""
+    if not runs_kernels(device):
+        full = torch.backends.mkldnn.matmul.fp32_precision != "bf16"  # type: ignore[attr-defined]
+        require(
+            full and bool(torch.backends.mkldnn.enabled),
+            "on CPU, torch's matmul precision and mkldnn must be left as they are",
+        )
+    host = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    with host, torch.autocast("cpu", enabled=False):
+        yield
 
 
 def with_kernel(launcher: str) -> Callable[[Callable[P, R]], Callable[P, R]]:

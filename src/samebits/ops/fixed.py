@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from samebits.ops.formats import Rows, take
 from samebits.ops.paging import Paging
 
 ROWS = 16
@@ -39,6 +40,11 @@ def sigmoid(x: Tensor) -> Tensor:
     return x.neg().exp_().add_(1).reciprocal_()
 
 
+def inverse_rms(x: Tensor, eps: float) -> Tensor:
+    """Over the last dimension, which is contiguous."""
+    return (x * x).sum(-1, keepdim=True).div_(x.shape[-1]).add_(eps).rsqrt_()
+
+
 @dataclass(frozen=True)
 class QueryTiles:
     """Tiles of queries that all read the same range of positions."""
@@ -54,9 +60,10 @@ class QueryTiles:
         causal = self.keys <= self.positions
         return causal if self.window is None else causal & (self.keys > self.positions - self.window)
 
-    def gather(self, cache: Tensor) -> Tensor:
-        """`[tiles, heads, positions, width]`, in fp32."""
-        rows = cache.index_select(1, self.slots.flatten()).float().unflatten(1, self.slots.shape)
+    def gather(self, cache: Rows, every: int = 1, dtype: torch.dtype | None = None) -> Tensor:
+        """`[tiles, heads, entries, width]`, unpacked to `dtype`, in fp32."""
+        slots = self.slots if every == 1 else self.slots[:, ::every] // every
+        rows = take(cache, lambda plane: plane.index_select(1, slots.flatten()), dtype).unflatten(1, slots.shape)
         return rows.transpose(0, 1).expand(len(self.rows), -1, -1, -1)
 
 

@@ -8,30 +8,34 @@ from torch import Tensor
 
 from samebits.ops import fixed
 from samebits.ops.backend import require, with_kernel
+from samebits.ops.formats import Format, Rows, unpack
 from samebits.ops.paging import Paging
 
 
-def block_scores(q: Tensor, k: Tensor, paging: Paging, block: int, local: int) -> tuple[Tensor, Tensor]:
+def block_scores(q: Rows, k: Rows, paging: Paging, block: int, local: int) -> tuple[Tensor, Tensor]:
     """The largest `q . k` over the visible keys of each block, for `q [rows, heads, width]` and `k [1, slots, width]`.
 
     The `local` blocks that end with the query's own score infinity. Returns fp32 scores `[rows, heads, blocks]` and
     int32 `[rows]`, the number of blocks that each row sees: `topk`'s arguments. Scores past those are undefined.
     """
-    require(q.ndim == 3 and len(q) == len(paging.positions), "q must be [rows, heads, width]")
-    require(k.ndim == 3 and k.shape[::2] == (1, q.shape[2]) and k.dtype == q.dtype, "k must be [1, slots, width]")
+    require(len(q.shape) == 3 and len(q) == len(paging.positions), "q must be [rows, heads, width]")
+    require(k.shape[::2] == (1, q.shape[2]) and k.dtype == q.dtype, "k must be [1, slots, width]")
+    formats = {getattr(operand, "format", None) for operand in (q, k)}
+    require(formats in ({None}, {Format("e4m3")}), "q and k must both be unpacked, or both FP8 without scales")
     require(block > 0 and local >= 0, "block must be positive, and local not negative")
-    return _block_scores(q, k, paging, block, local)
+    return _block_scores(paging.positions, q, k, paging, block, local)
 
 
 @with_kernel("index.block_scores")
-def _block_scores(q: Tensor, k: Tensor, paging: Paging, block: int, local: int) -> tuple[Tensor, Tensor]:
+def _block_scores(positions: Tensor, q: Rows, k: Rows, paging: Paging, block: int, local: int) -> tuple[Tensor, Tensor]:
     heads, blocks = q.shape[1], -(-paging.longest // block)
+    wide = unpack(q, torch.float32)
     tokens = max(1, fixed.ROWS // heads)
     scores = torch.empty(len(q), heads, blocks, dtype=torch.float32)
     for tiles in fixed.query_tiles(paging, tokens, math.lcm(block, fixed.COLUMNS), None):
-        queries = F.pad(q[tiles.rows].float().flatten(1, 2), (0, 0, 0, -tokens * heads % fixed.ROWS))
+        queries = F.pad(wide[tiles.rows].flatten(1, 2), (0, 0, 0, -tokens * heads % fixed.ROWS))
         products = torch.bmm(queries, tiles.gather(k)[:, 0].mT)[:, : tokens * heads].unflatten(1, (tokens, heads))
         best = products.where(tiles.visible()[:, :, None], -math.inf).unflatten(3, (-1, block)).amax(4)[..., :blocks]
         scores[tiles.rows, :, : best.shape[3]] = best
-    lengths = paging.positions // block + 1
+    lengths = positions // block + 1
     return scores.masked_fill_(torch.arange(blocks) >= lengths[:, None, None] - local, math.inf), lengths

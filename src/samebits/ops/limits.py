@@ -13,3 +13,13 @@ def check_head(width: int) -> None:
 
 def check_block(keys: int) -> None:
     require(keys in (16, 32, 64, 128), f"on a GPU, a block must hold 16, 32, 64 or 128 keys, not {keys}")
+
+
+def check_latent(width: int) -> None:
+    require(
+        width in (16, 32, 64, 128, 256, 512), f"on a GPU, a latent must be a power of 2 from 16 to 512, not {width}"
+    )
+
+
+def check_streams(count: int) -> None:
+    require(count in (2, 4, 8), f"on a GPU, hyper-connections take 2, 4 or 8 streams, not {count}")

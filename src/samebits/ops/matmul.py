@@ -32,20 +32,33 @@ def linear(
     require(x.dtype == weight.dtype, "x and weight must have one dtype")
     require(bias is None or bias.shape == weight.shape[:1], "bias must be [N]")
     require(gate is None or (weight.shape[0] % 2 == 0 and not fp32), "a gated linear needs an even N and no fp32")
-    return _linear(x, weight, bias, gate, fp32)
+    return _linear(x[:, None], weight[None], bias, gate, fp32)[:, 0]
+
+
+def head_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`linear` with a matrix for each head: `x [rows, heads, K]`, which may be a strided view, by `[heads, N, K]`."""
+    require(x.ndim == weight.ndim == 3 and x.shape[1:] == weight.shape[::2], "head_linear takes weight [heads, N, K]")
+    require(x.dtype == weight.dtype, "x and weight must have one dtype")
+    return _linear(x, weight, None, None, False)
+
+
+def activate(y: Tensor, gate: Gate) -> Tensor:
+    """In fp32."""
+    g, u = y.float().chunk(2, -1)
+    g, u = g.clamp(max=gate.limit), u.clamp(-gate.limit, gate.limit)
+    return g * fixed.sigmoid(g * gate.alpha) * (u + gate.shift)
 
 
 @with_kernel("matmul.linear")
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, gate: Gate | None, fp32: bool) -> Tensor:
-    if fp32 or bias is not None:
-        wide = x.float()
-        y = torch.cat([fixed.matmul(wide, part.float()) for part in weight.split(_WIDENED_ROWS)], 1)
+    def product(rows: Tensor, matrix: Tensor) -> Tensor:
+        if not fp32 and bias is None:
+            return fixed.matmul(rows, matrix)
+        wide = rows.float()
+        y = torch.cat([fixed.matmul(wide, part.float()) for part in matrix.split(_WIDENED_ROWS)], 1)
         y = y if bias is None else y + bias
-        y = y if fp32 else y.to(x.dtype)
-    else:
-        y = fixed.matmul(x, weight)
-    if gate is None:
-        return y
-    g, u = y.float().chunk(2, 1)
-    g, u = g.clamp(max=gate.limit), u.clamp(-gate.limit, gate.limit)
-    return (g * fixed.sigmoid(g * gate.alpha) * (u + gate.shift)).to(x.dtype)
+        return y if fp32 else y.to(x.dtype)
+
+    heads = list(map(product, x.unbind(1), weight.unbind()))
+    y = heads[0][:, None] if len(heads) == 1 else torch.stack(heads, 1)
+    return y if gate is None else activate(y, gate).to(x.dtype)

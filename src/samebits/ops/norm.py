@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from samebits.ops import fixed
 from samebits.ops.backend import require, with_kernel
 
 
@@ -17,13 +18,8 @@ def add_norm(
     return _add_norm(x, residual, weight, float(eps), float(offset))
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
-    wide = x.float().contiguous()
-    scale = (wide * wide).sum(-1, keepdim=True).div_(x.shape[-1]).add_(eps).rsqrt_()
-    return (wide * scale).mul_(weight.float() + offset).to(x.dtype)
-
-
 @with_kernel("norm.add_norm")
 def _add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
     total = x if residual is None else x + residual
-    return rms_norm(total, weight, eps, offset), total
+    wide = total.float().contiguous()
+    return (wide * fixed.inverse_rms(wide, eps)).mul_(weight.float() + offset).to(x.dtype), total

@@ -1,7 +1,8 @@
 """Where each packed row sits in its sequence, and where that sequence's keys sit in a cache."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -50,6 +51,17 @@ class Paging:
     @property
     def one_row_each(self) -> bool:
         return self.positions.shape[0] == self.table.shape[0]
+
+    def rows(self, rows: range) -> "Paging":
+        """Just these rows. Some sequences may then have none, which only the references allow."""
+        if len(rows) == len(self.positions):
+            return self
+        some, starts = slice(rows.start, rows.stop), (self.starts - rows.start).clamp(0, len(rows))
+        return replace(self, positions=self.positions[some], sequences=self.sequences[some], starts=starts)
+
+    @cached_property
+    def row_slots(self) -> Tensor:
+        return self.slots(self.sequences, self.positions)
 
     def slots(self, sequences: Tensor, positions: Tensor) -> Tensor:
         """Cache slots, as int64. The arguments broadcast."""

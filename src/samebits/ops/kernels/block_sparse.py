@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from samebits.ops.formats import Rows
+from samebits.ops.kernels.formats import Stored, stored
 from samebits.ops.kernels.launch import aligned, begin, cdiv, half_precision, launch, power_of_2, program
 from samebits.ops.kernels.paged import Places, check_key_tile, key_tile, places, slot_of
 from samebits.ops.kernels.partials import absorb, empty, finish, merge, score_scale, scratch
@@ -19,8 +21,8 @@ SHARE = 128  # sorted entries for each program
 FEW_ROWS = 64  # up to here, sorting costs more than it saves
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, picks: Tensor, paging: Paging, block: int) -> Tensor:
-    q, k, v, picks = half_precision(q), half_precision(k), half_precision(v), aligned(picks)
+def attention(q: Tensor, k: Rows, v: Rows, picks: Tensor, paging: Paging, block: int) -> Tensor:
+    q, picks = half_precision(q), aligned(picks)
     group, width, count = q.shape[1] // len(k), q.shape[2], picks.shape[2]
     check_key_tile(paging, block, width)
     out = torch.empty_like(q)
@@ -30,7 +32,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, picks: Tensor, paging: Paging, bl
     for low in range(0, len(q), len(partials)):
         rows = slice(low, low + len(partials))
         entries = picks[rows].numel()
-        operands = (q[rows], k, v, partials, sums, score_scale(width))
+        operands = (q[rows], stored(k), stored(v), partials, sums, score_scale(width))
         where = (picks, places(paging), low, k.shape[1])
         if paging.one_row_each or len(q) <= FEW_ROWS:
             launch(_attend_one, (entries,), *operands, *where, **shapes, **sizes, ROWS=max(16, power_of_2(group)))
@@ -124,8 +126,8 @@ def _write_partials(
 @triton.jit(do_not_specialize=["low"])
 def _attend_one(
     q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
+    k: Stored,
+    v: Stored,
     partials: tl.tensor,
     sums: tl.tensor,
     scale: tl.tensor,
@@ -148,7 +150,10 @@ def _attend_one(
         tl.store(sums + program(0) * GROUP + lanes, -float("inf"), mask=lanes < GROUP)
     else:
         row, count = reach // BLOCK * BLOCK, reach % BLOCK + 1
-        keys, values = key_tile(k, row, count, BLOCK, WIDTH), key_tile(v, row, count, BLOCK, WIDTH)
+        keys, values = (
+            key_tile(k, row, count, BLOCK, q.dtype.element_ty),
+            key_tile(v, row, count, BLOCK, q.dtype.element_ty),
+        )
         reaches = tl.full((ROWS,), reach, tl.int32)
         _write_partials(queries, keys, values, partials, sums, scale, entry, reaches, lanes < GROUP, GROUP)
 
@@ -161,8 +166,8 @@ def _entries(values: tl.tensor, index: tl.tensor, stop: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["entries"])
 def _attend_sorted(
     q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
+    k: Stored,
+    v: Stored,
     partials: tl.tensor,
     sums: tl.tensor,
     scale: tl.tensor,
@@ -188,7 +193,10 @@ def _attend_sorted(
         row = tl.load(reaches + first) // BLOCK * BLOCK
         stop = base + tl.sum((mine < row + BLOCK).to(tl.int32))
         count = tl.load(reaches + stop - 1) - row + 1
-        keys, values = key_tile(k, row, count, BLOCK, WIDTH), key_tile(v, row, count, BLOCK, WIDTH)
+        keys, values = (
+            key_tile(k, row, count, BLOCK, q.dtype.element_ty),
+            key_tile(v, row, count, BLOCK, q.dtype.element_ty),
+        )
         # Triton's pipeliner would wait for these gathers as soon as it issues them, so they are staged by hand.
         entry, upcoming = _entries(order, first + offsets, stop), _entries(order, first + offsets + STEP, stop)
         queries = _queries(q, entry, first + offsets < stop, COUNT, GROUP, WIDTH)

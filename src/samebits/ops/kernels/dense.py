@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from samebits.ops.formats import Rows
+from samebits.ops.kernels.formats import Stored, stored
 from samebits.ops.kernels.launch import Source, begin, cdiv, chip, half_precision, launch, power_of_2
 from samebits.ops.kernels.paged import (
     Places,
@@ -27,8 +29,8 @@ def keys_in_tile(width: int) -> int:
     return min(128, (16384 if chip().shared > 200_000 else 4096) // width)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, paging: Paging, window: int | None) -> Tensor:
-    q, k, v = half_precision(q), half_precision(k), half_precision(v)
+def attention(q: Tensor, k: Rows, v: Rows, paging: Paging, window: int | None) -> Tensor:
+    q = half_precision(q)
     group, width = q.shape[1] // len(k), q.shape[2]
     keys = keys_in_tile(width)
     check_key_tile(paging, keys, width)
@@ -45,7 +47,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, paging: Paging, window: int | Non
         launch(
             _attend,
             (count_query_tiles(paging, rows, height // group) * len(k), parts),
-            *(q, key_source(k, keys), key_source(v, keys), v, partials, sums, places(paging)),
+            *(q, key_source(k, keys), key_source(v, keys), stored(v), partials, sums, places(paging)),
             *(len(paging.table), rows.start, rows.stop, k.shape[1], score_scale(width)),
             WINDOW=window,
             SEGMENT=SEGMENT,
@@ -55,7 +57,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, paging: Paging, window: int | Non
             ROWS=height,
             KEYS=keys,
             warps=max(4, height // 16),
-            stages=3,
+            stages=3 if isinstance(k, Tensor) else 2,
         )
         if sums is not None:
             merge(partials, sums, out[rows.start : rows.stop], group)
@@ -67,7 +69,7 @@ def _attend(
     q: tl.tensor,
     k: "Source",
     v: "Source",
-    v_pointer: tl.tensor,
+    v_pointer: Stored,
     partials: tl.tensor,
     sums: tl.tensor,
     at: Places,
@@ -118,9 +120,9 @@ def _attend(
         for key in tl.range(begin_at, end_at, KEYS, num_stages=1 if tail else None):
             row = head * slots + ahead
             ahead = slot_of(at, sequence, tl.minimum(key + KEYS, latest))
-            keys = key_tile(k, row, None, KEYS, WIDTH)
+            keys = key_tile(k, row, None, KEYS, queries.dtype)
             # Values past the end may be NaN, which a weight of zero would not hide.
-            values = key_tile(v_pointer if tail else v, row, end - key if tail else None, KEYS, WIDTH)
+            values = key_tile(v_pointer if tail else v, row, end - key if tail else None, KEYS, queries.dtype)
             distance = positions - (key + tl.arange(0, KEYS))[None, :]
             visible = (distance >= 0) & (distance < WINDOW) if WINDOW is not None else distance >= 0 if tail else None
             state = absorb(state, queries, keys, values, visible, scale, False)

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from samebits.ops.formats import Packed, Rows
+from samebits.ops.kernels.formats import stored
 from samebits.ops.kernels.launch import Source, begin, cdiv, chip, half_precision, launch, power_of_2
 from samebits.ops.kernels.paged import (
     Places,
@@ -33,21 +35,27 @@ DECODE, PREFILL = Tiles(16, 4, 2, 12), Tiles(128, 4, 1, 16)
 
 
 def block_scores(
-    q: Tensor, k: Tensor, paging: Paging, block: int, local: int, tiles: Tiles | None = None
+    positions: Tensor, q: Rows, k: Rows, paging: Paging, block: int, local: int, tiles: Tiles | None = None
 ) -> tuple[Tensor, Tensor]:
-    q, k = half_precision(q), half_precision(k)
     (rows, heads, width), blocks = q.shape, cdiv(paging.longest, block)
     check_key_tile(paging, block, width)
-    tiles = tiles or (DECODE if paging.one_row_each else PREFILL)
+    if isinstance(q, Packed):
+        # FP8 products differ between the narrow and the wide tensor-core instruction, so decode takes wide tiles too.
+        tiles = tiles or (DECODE._replace(rows=64) if paging.one_row_each else PREFILL)
+        queries, keys = stored(q).data, stored(k).data
+    else:
+        assert isinstance(k, Tensor)
+        tiles = tiles or (DECODE if paging.one_row_each else PREFILL)
+        queries, keys = half_precision(q), k
     height = max(tiles.rows, power_of_2(heads))
-    scores = q.new_empty(rows, heads, cdiv(blocks, 16) * 16, dtype=torch.float32)
-    lengths = torch.empty_like(paging.positions)
+    scores = queries.new_empty(rows, heads, cdiv(blocks, 16) * 16, dtype=torch.float32)
+    lengths = torch.empty_like(positions)
     query_tiles = count_query_tiles(paging, range(rows), height // heads)
     share = max(1, min(blocks, cdiv(query_tiles * blocks, tiles.waves * chip().cores)))
     launch(
         _block_scores,
         (query_tiles, cdiv(blocks, share)),
-        *(q, key_source(k, block), scores, lengths, places(paging)),
+        *(queries, key_source(keys, block), scores, lengths, places(paging)),
         *(len(paging.table), rows, share, scores.shape[2]),
         LOCAL=local,
         BLOCK=block,
@@ -97,10 +105,12 @@ def _block_scores(
         tl.store(lengths + first + lanes // HEADS, seen, mask=live & (lanes % HEADS == 0))
     source = first.to(tl.int64) * HEADS + lanes
     queries = tl.load(q + source[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], mask=live[:, None], other=0.0)
+    if WIDTH < 32 and queries.dtype.is_fp8():  # too narrow for an FP8 product
+        queries = queries.to(tl.float16)
     for block in range(start, end):
-        keys = key_tile(k, ahead, None, BLOCK, WIDTH)
+        keys = key_tile(k, ahead, None, BLOCK, queries.dtype)
         ahead = slot_of(at, sequence, tl.minimum(block + 1, end - 1) * BLOCK)
-        products = tl.dot(queries, keys.T)
+        products = tl.dot(queries, keys.to(queries.dtype).T)
         # Only a query's own block holds keys that it does not see, and a local block's score is replaced.
         if LOCAL == 0:
             visible = block * BLOCK + tl.arange(0, BLOCK)[None, :] <= positions[:, None]

@@ -1,6 +1,7 @@
 """What every launch shares: the chip's limits, the compiler's options and the operands' alignment."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -22,6 +23,7 @@ class Chip(NamedTuple):
     cores: int
     shared: int  # bytes of shared memory for one program
     hopper: bool  # NVIDIA from Hopper on: bulk tensor copies and dependent launches
+    wgmma: bool  # Hopper itself
 
 
 def chip() -> Chip:
@@ -33,7 +35,7 @@ def _chip(device: int) -> Chip:
     target = driver.active.get_current_target()
     properties = driver.active.utils.get_device_properties(device)
     hopper = target.backend == "cuda" and target.arch >= 90
-    return Chip(properties["multiprocessor_count"], properties["max_shared_mem"], hopper)
+    return Chip(properties["multiprocessor_count"], properties["max_shared_mem"], hopper, target.arch == 90)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, warps: int = 4, stages: int = 1, **constants: Any) -> None:
@@ -61,11 +63,27 @@ def aligned(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def half_precision(x: Tensor) -> Tensor:
+def strided(x: Tensor) -> Tensor:
+    """As `aligned`, but rows may lie apart."""
+    if x.stride(-1) == 1 and x.data_ptr() % 16 == 0 and all(step * x.itemsize % 16 == 0 for step in x.stride()[:-1]):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def half_precision(x: Tensor, layout: Callable[[Tensor], Tensor] = aligned) -> Tensor:
     """An operand for the tensor cores."""
     require(x.dtype in (torch.bfloat16, torch.float16), "the GPU kernels take bfloat16 or float16")
     limits.check_row(x.shape[-1])
-    return aligned(x)
+    return layout(x)
+
+
+def member(value: Any) -> Any:
+    """Triton 3.6 cannot take None inside a tuple, so 0 stands for it there, and a constant beside it says so."""
+    return tl.constexpr(0) if value is None else value
+
+
+def triton_dtype(dtype: torch.dtype) -> tl.dtype:
+    return getattr(tl, str(dtype).removeprefix("torch."))
 
 
 def cdiv(a: int, b: int) -> int:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from samebits.ops.kernels.launch import Source, aligned, begin, cdiv, chip, half_precision, launch
+from samebits.ops.kernels.launch import Source, aligned, begin, cdiv, chip, half_precision, launch, program, strided
 from samebits.ops.kernels.product import Tiles, multiply, place, write
 from samebits.ops.matmul import Gate
 
@@ -37,15 +37,15 @@ def choose_tiles(rows: int, outputs: int, cores: int) -> Tiles:
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, gate: Gate | None, fp32: bool, tiles: Tiles | None = None
 ) -> Tensor:
-    x, weight = half_precision(x), half_precision(weight)
-    (rows, depth), columns = x.shape, len(weight) // (1 if gate is None else 2)
-    out = x.new_empty(rows, columns, dtype=torch.float32 if fp32 else x.dtype)
-    tiles = (tiles or choose_tiles(rows, len(weight), chip().cores)).fitted()
+    x, weight = half_precision(x, strided), half_precision(weight)
+    (rows, groups, depth), columns = x.shape, weight.shape[1] // (1 if gate is None else 2)
+    out = x.new_empty(rows, groups, columns, dtype=torch.float32 if fp32 else x.dtype)
+    tiles = (tiles or choose_tiles(rows, groups * weight.shape[1], chip().cores)).fitted()
     launch(
         _linear,
-        (cdiv(rows, tiles.m) * cdiv(columns, tiles.columns(gate)),),
+        (cdiv(rows, tiles.m) * cdiv(columns, tiles.columns(gate)), groups),
         *(tiles.input(x), tiles.weight(weight, gate), None if bias is None else aligned(bias), out),
-        *(rows, columns, depth),
+        *(rows, columns, depth, *x.stride()[:2]),
         **tiles.options(depth, gate),
     )
     return out
@@ -60,6 +60,8 @@ def _linear(
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
+    row_stride: tl.tensor,
+    group_stride: tl.tensor,
     GATE: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -69,6 +71,9 @@ def _linear(
     begin()
     COLUMNS: tl.constexpr = BN if GATE is None else BN // 2
     m, n = place(tl.program_id(0), tl.cdiv(M, BM), tl.cdiv(N, COLUMNS))
-    rows = m * BM + tl.arange(0, BM)
-    y = multiply(x, m * BM, rows, rows < M, w, 0, n * COLUMNS, N, K, bias, out.dtype.element_ty, GATE, BN, BK, RAGGED_K)
-    write(out, rows, rows < M, n * COLUMNS, N, y)
+    rows, group, column = m * BM + tl.arange(0, BM), tl.program_id(1), n * COLUMNS
+    offsets, live = rows.to(tl.int64) * row_stride + program(1) * group_stride, rows < M
+    y = multiply(
+        x, (m * BM, group), offsets, live, w, group, column, N, K, bias, out.dtype.element_ty, GATE, BN, BK, RAGGED_K
+    )
+    write(out, rows.to(tl.int64) * tl.num_programs(1) + group, live, column, N, y)

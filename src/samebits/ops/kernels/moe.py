@@ -25,9 +25,16 @@ TILINGS = {
 
 
 def experts(
-    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, gate: Gate, tiles: Tiles | None = None
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gate: Gate,
+    weigh_first: bool,
+    tiles: Tiles | None = None,
 ) -> Tensor:
-    x, ids = half_precision(x), aligned(ids)
+    x, ids, weights = half_precision(x), aligned(ids), aligned(weights)
     (rows, slots), pairs, hidden = ids.shape, ids.numel(), x.shape[1]
     tiles = (tiles or next(each for most, each in TILINGS.items() if pairs <= most * len(down))).fitted()
     if rows <= tiles.m == 16:
@@ -40,17 +47,30 @@ def experts(
         launch(_plan, (len(down),), ids, work, pairs, count, BM=tiles.m, SCAN=scan, warps=scan // 512)
 
     gated, outputs = x.new_empty(count * tiles.m, down.shape[2]), x.new_empty(pairs, hidden)
-    for source, weight, target, activation in [(x, gate_up, gated, gate), (tiles.input(gated), down, outputs, None)]:
+    for source, weight, target, activation in [
+        (x, gate_up, gated, gate),
+        (tiles.input(gated[:, None]), down, outputs, None),
+    ]:
         launch(
             _grouped,
             (count * cdiv(target.shape[1], tiles.columns(activation)),),
             *(source, tiles.weight(half_precision(weight), activation), target, ids, work),
+            weights if weigh_first and activation else None,
             *(rows, count, target.shape[1], weight.shape[2]),
             SLOTS=slots,
             **tiles.options(weight.shape[2], activation),
         )
     out = torch.empty_like(x)
-    launch(_combine, (rows, cdiv(hidden, 1024)), outputs, aligned(weights), out, hidden, SLOTS=slots, BLOCK=1024)
+    launch(
+        _combine,
+        (rows, cdiv(hidden, 1024)),
+        outputs,
+        None if weigh_first else weights,
+        out,
+        hidden,
+        SLOTS=slots,
+        BLOCK=1024,
+    )
     return out
 
 
@@ -93,6 +113,7 @@ def _grouped(
     out: tl.tensor,
     ids: tl.tensor,
     work: tl.tensor,
+    weights: tl.tensor,
     rows: tl.tensor,
     tiles: tl.tensor,
     N: tl.tensor,
@@ -124,10 +145,12 @@ def _grouped(
     if idle:
         return
     own, live, column = tile * BM + lanes, pairs >= 0, n * COLUMNS
-    sources = own if GATE is None else pairs // SLOTS
+    offsets = (own if GATE is None else pairs // SLOTS).to(tl.int64) * K
     y = multiply(
-        x, tile * BM, sources, live, w, expert, column, N, K, None, out.dtype.element_ty, GATE, BN, BK, RAGGED_K
+        x, (tile * BM, 0), offsets, live, w, expert, column, N, K, None, out.dtype.element_ty, GATE, BN, BK, RAGGED_K
     )
+    if weights is not None:
+        y *= tl.load(weights + pairs, mask=live, other=0.0)[:, None]
     write(out, pairs if GATE is None else own, live, column, N, y)
 
 
@@ -141,5 +164,6 @@ def _combine(
     total = tl.zeros((BLOCK,), tl.float32)
     for slot in tl.static_range(SLOTS):
         pair = row * SLOTS + slot
-        total += tl.load(outputs + pair * N + columns, mask=columns < N).to(tl.float32) * tl.load(weights + pair)
+        output = tl.load(outputs + pair * N + columns, mask=columns < N).to(tl.float32)
+        total += output if weights is None else output * tl.load(weights + pair)
     tl.store(out + row * N + columns, total, mask=columns < N)

@@ -9,6 +9,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from samebits.ops import limits
 from samebits.ops.backend import require
+from samebits.ops.formats import Rows
+from samebits.ops.kernels.formats import Stored, read_body, stored
 from samebits.ops.kernels.launch import Source, cdiv, chip
 from samebits.ops.paging import Paging
 
@@ -37,11 +39,11 @@ def check_key_tile(paging: Paging, keys: int, width: int) -> None:
     require(paging.page_size % keys == 0, f"on a GPU, page_size must be a multiple of {keys}")
 
 
-def key_source(cache: Tensor, keys: int) -> Tensor | TensorDescriptor:
-    """A cache as `key_tile` reads it."""
-    if chip().hopper:
+def key_source(cache: Rows, keys: int) -> Stored | TensorDescriptor:
+    """A cache as `key_tile` reads it fastest. Only `stored(cache)` can also be cut short."""
+    if chip().hopper and isinstance(cache, Tensor):
         return TensorDescriptor.from_tensor(cache.flatten(0, 1), [keys, cache.shape[2]])
-    return cache
+    return stored(cache)
 
 
 def count_query_tiles(paging: Paging, rows: range, tokens: int) -> int:
@@ -74,14 +76,10 @@ def slot_of(at: Places, sequence: tl.tensor, position: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def key_tile(cache: "Source", row: tl.tensor, count: tl.tensor, KEYS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+def key_tile(cache: "Source", row: tl.tensor, count: tl.tensor, KEYS: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """`KEYS` rows of a cache whose heads are laid end to end. If `count` is given, rows past it read as zero."""
     if isinstance(cache, tl.tensor_descriptor):
         return cache.load([row, 0])
     else:
-        keys = tl.arange(0, KEYS)[:, None]
-        pointers = cache + row.to(tl.int64) * WIDTH + (keys * WIDTH + tl.arange(0, WIDTH)[None, :])
-        if count is None:
-            return tl.load(pointers)
-        else:
-            return tl.load(pointers, mask=keys < count, other=0.0)
+        keys = tl.arange(0, KEYS)
+        return read_body(cache, row.to(tl.int64) + keys, None if count is None else keys < count, cache.body, DTYPE)

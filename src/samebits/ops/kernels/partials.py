@@ -34,21 +34,34 @@ def empty(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor
 
 
 @triton.jit
-def absorb(
-    state: tl.tuple, q: tl.tensor, k: tl.tensor, v: tl.tensor, visible: tl.tensor, scale: tl.tensor, FIRST: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One step of the online softmax. A row that sees none of the keys keeps its state, bit for bit."""
-    top, mass, out = state
-    scores = tl.dot(q, k.T)
+def weigh(
+    top: tl.tensor,
+    mass: tl.tensor,
+    scores: tl.tensor,
+    visible: tl.tensor,
+    scale: tl.tensor,
+    DTYPE: tl.constexpr,
+    FIRST: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """One step of the online softmax: the new maximum and denominator, the keys' weights, and the old output's.
+
+    A row that sees none of the keys keeps its state, bit for bit.
+    """
     if visible is not None:
         scores = tl.where(visible, scores, -float("inf"))
     new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-    p = tl.exp2(tl.fma(scores, scale, -new_top[:, None])).to(v.dtype)
-    if not FIRST:
-        fade = tl.exp2(top - new_top)[:, None]
-        mass, out = mass * fade, out * fade
+    p = tl.exp2(tl.fma(scores, scale, -new_top[:, None])).to(DTYPE)
+    fade = tl.exp2(top - new_top)[:, None]
     # The denominator is a product with ones: `tl.sum` orders by the tile's layout, and the tensor core does not.
-    return new_top, tl.dot(p, tl.full((k.shape[0], 8), 1.0, v.dtype), mass), tl.dot(p, v, out)
+    return new_top, tl.dot(p, tl.full((p.shape[1], 8), 1.0, DTYPE), mass if FIRST else mass * fade), p, fade
+
+
+@triton.jit
+def absorb(
+    state: tl.tuple, q: tl.tensor, k: tl.tensor, v: tl.tensor, visible: tl.tensor, scale: tl.tensor, FIRST: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    top, mass, p, fade = weigh(state[0], state[1], tl.dot(q, k.T), visible, scale, v.dtype, FIRST)
+    return top, mass, tl.dot(p, v, state[2] if FIRST else state[2] * fade)
 
 
 @triton.jit
@@ -62,7 +75,7 @@ def finish(state: tl.tuple, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 def merge(partials: Tensor, sums: Tensor, out: Tensor, group: int) -> None:
     """Fill `out [rows, heads, width]` from the first rows of the scratch."""
     count, parts = out.shape[0] * out.shape[1], partials.shape[1] // out.shape[1]
-    rows = 1 if count <= 256 else 8
+    rows = 1 if count <= 256 else min(8, max(1, 1024 // out.shape[2]))
     launch(
         _merge,
         (cdiv(count, rows),),
@@ -71,7 +84,7 @@ def merge(partials: Tensor, sums: Tensor, out: Tensor, group: int) -> None:
         WIDTH=out.shape[2],
         ROWS=rows,
         UNROLL=4 if parts <= 4 else 16,
-        warps=max(1, rows // 2),
+        warps=max(1, rows * out.shape[2] // 256),
     )
 
 

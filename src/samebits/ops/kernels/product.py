@@ -42,8 +42,8 @@ class Tiles(NamedTuple):
         return self.n if gate is None else self.n // 2
 
     def input(self, x: Tensor) -> Tensor | TensorDescriptor:
-        """`[rows, K]` as `multiply` reads it, if a tile's rows are adjacent."""
-        return TensorDescriptor.from_tensor(x, [self.m, self.k]) if self.bulk and len(x) else x
+        """`[rows, groups, K]` as `multiply` reads it, if a tile's rows are adjacent."""
+        return TensorDescriptor.from_tensor(x, [self.m, 1, self.k]) if self.bulk and len(x) else x
 
     def weight(self, weight: Tensor, gate: Gate | None) -> Tensor | TensorDescriptor:
         """`[..., N, K]` as `multiply` reads it."""
@@ -77,8 +77,8 @@ def _read(
 @triton.jit
 def multiply(
     x: "Source",
-    first: tl.tensor,
-    rows: tl.tensor,
+    corner: tl.tuple,
+    offsets: tl.tensor,
     live: tl.tensor,
     w: "Source",
     matrix: tl.tensor,
@@ -94,7 +94,7 @@ def multiply(
 ) -> tl.tensor:
     """An fp32 tile of `x @ w[matrix].T + bias`, gated if `GATE`, from `column` of `N` on.
 
-    The tile's rows of `x` start at `first` if it is a descriptor, and are `rows` otherwise.
+    The tile of `x` is at `corner`, a row and a group, if it is a descriptor. Otherwise its rows are at `offsets`.
     """
     PARTS: tl.constexpr = 1 if GATE is None else 2
     lanes = tl.arange(0, BN)
@@ -105,9 +105,9 @@ def multiply(
     tl.assume(K > 0)
     for k in range(0, K, BK):
         if isinstance(x, tl.tensor_descriptor):
-            a = x.load([first, k])
+            a = x.load([corner[0], corner[1], k]).reshape(live.shape[0], BK)
         else:
-            a = _read(x + rows.to(tl.int64) * K, live, k, K, BK, RAGGED_K)
+            a = _read(x + offsets, live, k, K, BK, RAGGED_K)
         if isinstance(w, tl.tensor_descriptor):
             b = w.load([matrix * PARTS, column, k]).reshape(BN, BK)
         else:

@@ -1,125 +1,158 @@
-"""Per-head norm, RoPE and the cache write. One program takes one part of one row."""
+"""Per-head norm, RoPE, rounding and the cache write. One program takes some heads of one part of one row."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from samebits.ops.kernels.launch import aligned, begin, launch, power_of_2, program
+from samebits.ops.formats import Packed
+from samebits.ops.kernels.formats import Stored, stored, write_rows
+from samebits.ops.kernels.launch import aligned, begin, cdiv, launch, member, power_of_2, program, strided, triton_dtype
 from samebits.ops.kernels.norm import inverse_rms
 from samebits.ops.kernels.paged import Places, places, slot_of
-from samebits.ops.paging import Paging
-from samebits.ops.rope import Heads
+from samebits.ops.rope import HeadNorm, Heads
+
+ELEMENTS = 4096  # for one program
 
 
-def norm_rope_store(
-    x: Tensor, parts: Sequence[Heads], cos: Tensor, sin: Tensor, paging: Paging, eps: float, offset: float
-) -> list[Tensor]:
-    outs = [x.new_empty(len(x), part.heads, part.width) if part.cache is None else part.cache for part in parts]
-    shapes, column = [], 0
-    for part in parts:
-        padded = (power_of_2(part.heads), power_of_2(part.width))
-        shapes.append((column, part.heads, part.width, *padded, part.rotate))
-        column += part.heads * part.width
-    launch(
-        _norm_rope_store,
-        (len(x), len(parts)),
-        aligned(x),
-        tuple(outs),
-        tuple(None if part.cache is None else part.cache.shape[1] for part in parts),
-        tuple(None if part.norm is None else aligned(part.norm) for part in parts),
-        *(aligned(cos), aligned(sin), places(paging), eps, offset),
-        SHAPES=tuple(shapes),
-        COLUMNS=column,
-        HALF=cos.shape[1],
-        warps=8 if column > 4096 else 4,
-    )
-    return [out for out, part in zip(outs, parts, strict=True) if part.cache is None]
+class Part(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor
+    cos: Tensor
+    sin: Tensor
+    out: Stored
+    at: Places
+    slots: int
+    weighted: tl.constexpr
+    biased: tl.constexpr
+    in_place: tl.constexpr
+    paged: tl.constexpr
+    first_program: tl.constexpr
+    programs: tl.constexpr
+    height: tl.constexpr  # heads for each program
+    heads: tl.constexpr
+    width: tl.constexpr
+    padded: tl.constexpr
+    row_stride: tl.constexpr
+    head_stride: tl.constexpr
+    normed: tl.constexpr  # channels
+    eps: tl.constexpr
+    offset: tl.constexpr
+    first: tl.constexpr
+    half: tl.constexpr
+    pairs: tl.constexpr
+    sign: tl.constexpr
+    hadamard: tl.constexpr
+    every: tl.constexpr
+    precision: tl.constexpr
+
+
+def norm_rope_store(first: Tensor, parts: Sequence[Heads]) -> None:
+    arguments, programs = [], 0
+    for x, norm, rope, hadamard, out, paging, every in parts:
+        assert isinstance(out, Tensor | Packed)
+        in_place, (_, heads, width) = out is x, x.shape
+        x, padded = x if in_place else strided(x), power_of_2(width)
+        height = max(1, min(power_of_2(heads), ELEMENTS // padded))
+        weight, eps, offset, bias = norm or HeadNorm(None, 0.0)
+        tensors = (weight, bias, *(rope[:2] if rope else (None, None)))
+        constants = (
+            *(weight is not None, bias is not None, in_place, paging is not None),
+            *(programs, cdiv(heads, height), height, heads, width, padded, *x.stride()[:2]),
+            *(0 if norm is None else width if weight is None else len(weight), float(eps), float(offset)),
+            *(
+                (rope.first, rope.cos.shape[1], rope.pairs, -1.0 if rope.inverse else 1.0)
+                if rope
+                else (0, 0, False, 1.0)
+            ),
+            *(hadamard, every, triton_dtype(out.dtype)),
+        )
+        where = (places(paging), out.shape[1]) if paging else (None, None)
+        operands = (
+            x,
+            *(None if each is None else aligned(each) for each in tensors),
+            None if in_place else stored(out),
+        )
+        arguments.append(Part(*map(member, (*operands, *where)), *map(tl.constexpr, constants)))
+        programs += cdiv(heads, height)
+    launch(_norm_rope_store, (len(first), programs), tuple(arguments))
 
 
 @triton.jit
-def _norm_rope_store(
-    x: tl.tensor,
-    outs: tl.tuple,
-    slots: tl.tuple,
-    norms: tl.tuple,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    at: Places,
-    eps: tl.tensor,
-    offset: tl.tensor,
-    SHAPES: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    HALF: tl.constexpr,
-) -> None:
+def _norm_rope_store(parts: tl.tuple) -> None:
     begin()
-    row = program(0)
-    for i in tl.static_range(len(outs)):
-        if tl.program_id(1) == i:
-            _part(
-                x + row * COLUMNS + SHAPES[i][0],
-                outs[i],
-                slots[i],
-                norms[i],
-                cos + row * HALF,
-                sin + row * HALF,
-                at,
-                row,
-                eps,
-                offset,
-                SHAPES[i][1],
-                SHAPES[i][2],
-                SHAPES[i][3],
-                SHAPES[i][4],
-                HALF if SHAPES[i][5] else 0,
-            )
+    for i in tl.static_range(len(parts)):
+        chunk = tl.program_id(1) - parts[i].first_program
+        wanted = (chunk >= 0) & (chunk < parts[i].programs)
+        if parts[i].every > 1:
+            wanted &= tl.load(parts[i].at.positions + program(0)) % parts[i].every == parts[i].every - 1
+        if wanted:
+            _heads(parts[i], program(0), chunk * parts[i].height + tl.arange(0, parts[i].height))
 
 
 @triton.jit
-def _part(
-    x: tl.tensor,
-    out: tl.tensor,
-    slots: tl.tensor,
-    norm: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    at: Places,
-    row: tl.tensor,
-    eps: tl.tensor,
-    offset: tl.tensor,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ALL_HEADS: tl.constexpr,
-    ALL_CHANNELS: tl.constexpr,
-    HALF: tl.constexpr,
-) -> None:
-    heads, channels = tl.arange(0, ALL_HEADS)[:, None], tl.arange(0, ALL_CHANNELS)[None, :]
-    live = (heads < HEADS) & (channels < WIDTH)
-    if slots is None:
-        target = row * HEADS + heads
+def _rounded(x: tl.tensor, part: Part) -> tl.tensor:
+    return x.to(part.precision).to(tl.float32)
+
+
+@triton.jit
+def _normed(x: tl.tensor, mean: tl.tensor, scale: tl.tensor, channels: tl.tensor, part: Part) -> tl.tensor:
+    inside = (channels >= 0) & (channels < part.normed)
+    y = (x - mean if part.biased else x) * scale
+    if part.weighted:
+        y *= tl.load(part.weight + channels, mask=inside, other=0.0).to(tl.float32) + part.offset
+    if part.biased:
+        y += tl.load(part.bias + channels, mask=inside, other=0.0).to(tl.float32)
+    return tl.where(inside, _rounded(y, part), x)
+
+
+@triton.jit
+def _heads(part: Part, row: tl.tensor, heads: tl.tensor) -> None:
+    channels = tl.arange(0, part.padded)[None, :]
+    live = (heads < part.heads)[:, None] & (channels < part.width)
+    source = part.x + row * part.row_stride + heads[:, None] * part.head_stride + channels
+    if not part.paged:
+        targets = row * part.heads + heads
     else:
-        target = heads.to(tl.int64) * slots + slot_of(at, tl.load(at.sequences + row), tl.load(at.positions + row))
-    y = tl.load(x + heads * WIDTH + channels, mask=live, other=0.0).to(tl.float32)
-    if norm is not None:
-        scale = inverse_rms(y, eps, WIDTH)
-        y = _normed(y, scale, norm + channels, channels < WIDTH, offset, x.dtype.element_ty)
-    if HALF > 0:
-        turns = channels < 2 * HALF
-        step = tl.where(channels < HALF, HALF, -HALF)
-        partner = tl.load(x + heads * WIDTH + channels + step, mask=live & turns, other=0.0).to(tl.float32)
-        if norm is not None:
-            partner = _normed(partner, scale, norm + channels + step, turns, offset, x.dtype.element_ty)
-        angle = channels - tl.where(channels < HALF, 0, HALF)
-        across = partner * tl.load(sin + angle, mask=turns, other=0.0)
-        turned = y * tl.load(cos + angle, mask=turns, other=0.0) + tl.where(channels < HALF, -across, across)
-        y = tl.where(turns, turned, y)
-    tl.store(out + target * WIDTH + channels, y, mask=live)
+        slot = slot_of(part.at, tl.load(part.at.sequences + row), tl.load(part.at.positions + row))
+        targets = heads.to(tl.int64) * part.slots + slot // part.every
+    y = _rounded(tl.load(source, mask=live, other=0.0), part)
 
+    if part.normed > 0:
+        mean = 0.0
+        if part.biased:
+            mean = tl.sum(tl.where(channels < part.normed, y, 0.0), 1, keep_dims=True) / part.normed
+        scale = inverse_rms(tl.where(channels < part.normed, y - mean, 0.0), part.eps, part.normed)
+        y = _normed(y, mean, scale, channels, part)
 
-@triton.jit
-def _normed(
-    x: tl.tensor, scale: tl.tensor, weight: tl.tensor, live: tl.tensor, offset: tl.tensor, DTYPE: tl.constexpr
-) -> tl.tensor:
-    gain = tl.load(weight, mask=live, other=0.0).to(tl.float32) + offset
-    return (x * scale * gain).to(DTYPE).to(tl.float32)
+    if part.half > 0:
+        lane = channels - part.first
+        turns = (lane >= 0) & (lane < 2 * part.half)
+        if part.pairs:
+            even, odd = y.reshape(part.height, part.padded // 2, 2).split()
+            partner, leads, angle = tl.interleave(odd, even), channels % 2 == 0, lane // 2
+        else:
+            leads = lane < part.half
+            step, angle = tl.where(leads, part.half, -part.half), lane - tl.where(leads, 0, part.half)
+            partner = _rounded(tl.load(source + step, mask=live & turns, other=0.0), part)
+            if part.normed > 0:
+                partner = _normed(partner, mean, scale, channels + step, part)
+        cos = tl.load(part.cos + row * part.half + angle, mask=turns, other=0.0)
+        sin = tl.load(part.sin + row * part.half + angle, mask=turns, other=0.0) * tl.where(
+            leads, -part.sign, part.sign
+        )
+        y = tl.where(turns, _rounded(y * cos + partner * sin, part), y)
+
+    if part.hadamard:
+        # The sign of element (i, j) is the parity of i & j.
+        common = tl.arange(0, part.padded)[:, None] & channels
+        signs = 1 - 2 * ((0x6996 >> ((common ^ (common >> 4)) & 15)) & 1)
+        y = _rounded(tl.dot(y.to(part.precision), signs.to(part.precision)) * part.width**-0.5, part)
+
+    if part.in_place:
+        tl.store(source, y, mask=live)
+    else:
+        write_rows(part.out, targets, heads < part.heads, y)

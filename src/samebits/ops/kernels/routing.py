@@ -13,7 +13,8 @@ from samebits.ops.routing import Routing
 SEGMENT = 512
 
 
-def route(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+def segment_logits(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T` as fp32 `[rows, segments, outputs]`."""
     (rows, depth), experts = x.shape, len(weight)
     logits = x.new_empty(rows, cdiv(depth, SEGMENT), experts, dtype=torch.float32)
     launch(
@@ -28,17 +29,32 @@ def route(x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing) -> t
         BK=64,
         stages=3,
     )
+    return logits
+
+
+def route(
+    x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing, given: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    logits, rows, experts = segment_logits(x, weight), len(x), len(weight)
     ids = x.new_empty(rows, routing.top_k + routing.shared, dtype=torch.int32)
     weights = torch.empty_like(ids, dtype=torch.float32)
     launch(
         _select,
         (rows,),
-        *(logits, None if bias is None else aligned(bias), ids, weights, float(routing.scale)),
+        *(
+            logits,
+            *(None if each is None else aligned(each) for each in (bias, given)),
+            ids,
+            weights,
+            float(routing.scale),
+        ),
         EXPERTS=experts,
         SEGMENTS=logits.shape[1],
         TOP_K=routing.top_k,
         SHARED=routing.shared,
-        SOFTMAX=routing.scoring == "softmax",
+        SCORING=routing.scoring,
+        GROUPS=routing.groups,
+        TOP_GROUPS=routing.top_groups,
         NORMALIZE=routing.normalize,
         BLOCK=max(64, power_of_2(experts)),
         warps=1,
@@ -75,9 +91,24 @@ def _logits(
 
 
 @triton.jit
+def _within_best_groups(ranking: tl.tensor, SIZE: tl.constexpr, GROUPS: tl.constexpr, TOP: tl.constexpr) -> tl.tensor:
+    experts = tl.arange(0, ranking.shape[0])
+    merit = tl.zeros_like(ranking)
+    for group in tl.static_range(GROUPS):
+        members = tl.where(experts // SIZE == group, ranking, -float("inf"))
+        best, leader = tl.max(members, 0, return_indices=True)
+        merit = tl.where(
+            experts // SIZE == group, best + tl.max(tl.where(experts == leader, -float("inf"), members)), merit
+        )
+    # Each expert carries its group's merit, so whole groups are chosen.
+    return tl.where(choose(merit, SIZE * GROUPS, SIZE * TOP)[0], ranking, -float("inf"))
+
+
+@triton.jit
 def _select(
     logits: tl.tensor,
     bias: tl.tensor,
+    given: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
     scale: tl.tensor,
@@ -85,7 +116,9 @@ def _select(
     SEGMENTS: tl.constexpr,
     TOP_K: tl.constexpr,
     SHARED: tl.constexpr,
-    SOFTMAX: tl.constexpr,
+    SCORING: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
     NORMALIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -95,11 +128,22 @@ def _select(
     total = tl.zeros((BLOCK,), tl.float32)
     for segment in tl.static_range(SEGMENTS):
         total += tl.load(logits + (row * SEGMENTS + segment) * EXPERTS + experts, mask=live, other=-float("inf"))
-    scores = tl.softmax(total, 0) if SOFTMAX else tl.sigmoid(total)
+    if SCORING == "sqrtsoftplus":
+        soft = tl.log(1.0 + tl.exp(-tl.abs(total).to(tl.float64)))
+        scores = tl.sqrt_rn((tl.maximum(total, 0.0, propagate_nan=tl.PropagateNan.ALL) + soft).to(tl.float32))
+    else:
+        scores = tl.softmax(total, 0) if SCORING == "softmax" else tl.sigmoid(total)
     ranking = scores if bias is None else scores + tl.load(bias + experts, mask=live, other=0.0)
+    if given is not None:
+        ranking = tl.zeros((BLOCK,), tl.float32)
+        for slot in tl.static_range(TOP_K):
+            ranking += experts == tl.load(given + row * TOP_K + slot)
+        scores *= ranking
+    elif TOP_GROUPS < GROUPS:
+        ranking = _within_best_groups(ranking, EXPERTS // GROUPS, GROUPS, TOP_GROUPS)
     chosen, rank = choose(ranking, EXPERTS, TOP_K)
     if NORMALIZE:
-        scores /= tl.sum(tl.where(chosen, scores, 0.0))
+        scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
     first = row * (TOP_K + SHARED)
     tl.store(ids + first + rank, experts, mask=chosen)
     tl.store(weights + first + rank, scores * scale, mask=chosen)

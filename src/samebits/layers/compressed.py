@@ -1,0 +1,149 @@
+"""DeepSeek-V4's attention: one softmax over a window, compressed entries and a sink."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from samebits import ops
+from samebits.layers.basic import Linear, Norm, Operands
+from samebits.layers.batch import Batch, State, Stream
+from samebits.layers.latent import Lightning, LightningIndexer
+from samebits.layers.weights import Op, Packing, Slot, frozen
+from samebits.ops import limits
+from samebits.ops.formats import Rows
+
+
+@dataclass(frozen=True)
+class CompressedSpec:
+    hidden: int
+    heads: int
+    width: int
+    rope: int  # the last channels of a head turn
+    q_rank: int
+    window: int
+    groups: int
+    group_rank: int
+    eps: float
+    format: ops.Format | None
+    ratio: int  # positions for each entry; 0 for none
+    index: Lightning | None  # with an indexer, groups overlap
+    token_rope: int  # which of the stream's tables
+    entry_rope: int
+
+
+class Compressor(Op):
+    """Its unfinished group is paged like any window, so prefix hits and pre-emption need nothing special."""
+
+    def __init__(self, name: str, width: int, ratio: int, overlap: bool, eps: float) -> None:
+        super().__init__(name)
+        self.overlap, self.columns = overlap, width * (1 + overlap)
+        self.state = State(2, self.columns, torch.float32, window=ratio * (1 + overlap))
+        self.position_bias = frozen(ratio, self.columns, dtype=torch.float32)
+        self.norm = Norm(f"{name}.kv_norm", width, eps)
+
+    def slots(self, packing: Packing) -> dict[str, Slot]:
+        return self.own_slots(self.name)
+
+    def pool(self, batch: Batch) -> Tensor:
+        state, paging = batch.find(self.state)
+        assert isinstance(state, Tensor)
+        return ops.compress(state, self.position_bias, paging, self.overlap)
+
+
+class Joint(Op):
+    """Attention, the inverse RoPE that its values need, and the grouped first half of the output projection."""
+
+    def __init__(self, scope: str, spec: CompressedSpec, dtype: torch.dtype) -> None:
+        super().__init__(f"{scope} (attention)")
+        self.scope, self.spec = scope, spec
+        self.recent = State(1, spec.width, dtype, window=spec.window, format=spec.format)
+        self.entries = State(1, spec.width, dtype, spec.ratio, format=spec.format) if spec.ratio else None
+        self.sinks = frozen(spec.heads, dtype=torch.float32)
+        self.grouped = frozen(spec.groups, spec.group_rank, spec.heads * spec.width // spec.groups, dtype=dtype)
+
+    def check_gpu(self) -> None:
+        limits.check_latent(self.spec.width)
+        limits.check_row(self.spec.rope)
+
+    def slots(self, packing: Packing) -> dict[str, Slot]:
+        views = {"sinks": self.sinks, "o_a_proj.weight": self.grouped.flatten(0, 1)}
+        return {f"{self.scope}.{name}": Slot.whole(view) for name, view in views.items()}
+
+    def forward(self, q: Tensor, picks: Tensor | None, rope: ops.Rope, batch: Batch) -> Tensor:
+        spec = self.spec
+        keys = [ops.Keys(*batch.find(self.recent), window=spec.window)]
+        if self.entries:
+            keys.append(ops.Keys(*batch.find(self.entries), spec.ratio, picks=picks))
+        mixed = ops.token_sparse_attention(q, keys, spec.width**-0.5, sink=self.sinks)
+        turned = mixed[..., -spec.rope :]
+        ops.norm_rope_store([ops.Heads(turned, rope=rope._replace(first=0, inverse=True), out=turned)], q.dtype)
+        return ops.head_linear(mixed.view(len(q), spec.groups, -1), self.grouped)
+
+
+class CompressedAttention(nn.Module):
+    def __init__(self, scope: str, spec: CompressedSpec, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.spec, index = spec, spec.index
+        down, up = {"q_a_proj": spec.q_rank, "kv_proj": spec.width}, {"q_b_proj": spec.heads * spec.width}
+        widths = {"compressor": spec.width} if spec.ratio else {}
+        widths |= {"compressor.indexer": index.width} if index else {}
+        self.compressors = [
+            Compressor(f"{scope}.{name}", width, spec.ratio, index is not None, spec.eps)
+            for name, width in widths.items()
+        ]
+        self.owned_compressors = nn.ModuleList(self.compressors)
+        for name, compressor in zip(widths, self.compressors, strict=True):
+            down |= {f"{name}.kv_proj": compressor.columns, f"{name}.gate_proj": compressor.columns}
+        self.indexer = LightningIndexer(f"{scope}.indexer", index, dtype, spec.ratio) if index else None
+        if index:
+            down |= {"compressor.indexer.scorer.weights_proj": index.heads}
+            up |= {"compressor.indexer.q_b_proj": index.heads * index.width}
+        self.down = Linear(scope, spec.hidden, down, dtype, fp32=True)  # the compressors work in fp32
+        self.q_norm = Norm(f"{scope}.q_a_norm", spec.q_rank, spec.eps)
+        self.kv_norm = Norm(f"{scope}.kv_norm", spec.width, spec.eps)
+        self.latents, self.pooled, self.turned = (
+            Operands(f"{scope} ({x})", dtype) for x in ("latents", "entries", "RoPE")
+        )
+        self.up = Linear(scope, spec.q_rank, up, dtype)
+        self.mix = Joint(scope, spec, dtype)
+        self.output = Linear(scope, spec.groups * spec.group_rank, {"o_b_proj": spec.hidden}, dtype)
+        states = [self.mix.recent, self.mix.entries, self.indexer.k if self.indexer else None]
+        self.states = [*filter(None, states), *(compressor.state for compressor in self.compressors)]
+
+    def _rope(self, stream: Stream, table: int, width: int) -> ops.Rope:
+        return stream.ropes[table]._replace(first=width - self.spec.rope, pairs=True)
+
+    def keys(self, x: Tensor, stream: Stream, batch: Batch) -> list[Rows]:
+        spec = self.spec
+        sizes = [
+            spec.q_rank,
+            spec.width,
+            *(2 * each.columns for each in self.compressors),
+            spec.index.heads if spec.index else 0,
+        ]
+        q, kv, *raw, index_weights = self.down(x).split(sizes, 1)
+        recent = ops.Heads(kv[:, None], self.kv_norm.per_head(), self._rope(stream, spec.token_rope, spec.width))
+        parts = [ops.Heads(q[:, None], self.q_norm.per_head()), batch.store(recent, self.mix.recent)]
+        for columns, compressor in zip(raw, self.compressors, strict=True):
+            parts.append(batch.store(ops.Heads(columns.unflatten(1, (2, -1))), compressor.state))
+        (latent,) = self.latents(*parts)
+        if self.mix.entries:
+            main, rope = self.compressors[0], self._rope(stream, spec.entry_rope, spec.width)
+            parts = [batch.store(ops.Heads(main.pool(batch)[:, None], main.norm.per_head(), rope), self.mix.entries)]
+            if self.indexer:
+                own, rope = self.compressors[1], self._rope(stream, spec.entry_rope, self.indexer.spec.width)
+                parts.append(self.indexer.key(own.pool(batch), own.norm, rope, batch))
+            self.pooled(*parts)
+        return [latent[:, 0], index_weights]
+
+    def queries(self, queries: Sequence[Rows], stream: Stream, batch: Batch) -> Stream:
+        spec = self.spec
+        (q, *index_q), rope = self.up.apart(queries[0]), self._rope(stream, spec.token_rope, spec.width)
+        parts = [ops.Heads(q.unflatten(1, (spec.heads, -1)), ops.HeadNorm(None, spec.eps), rope)]
+        if self.indexer:
+            parts.append(self.indexer.query(index_q[0], self._rope(stream, spec.token_rope, self.indexer.spec.width)))
+        turned = self.turned(*parts)
+        picks = self.indexer(turned[1], queries[1], batch) if self.indexer else None
+        return stream._replace(branch=self.output(self.mix(turned[0], picks, rope, batch).flatten(1)))

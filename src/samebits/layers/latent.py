@@ -1,0 +1,148 @@
+"""Multi-head latent attention, in its absorbed form on every path, and the lightning indexer."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from samebits import ops
+from samebits.layers.basic import Linear, Norm, Operands
+from samebits.layers.batch import Batch, State, Stream
+from samebits.layers.weights import Op, Packing, Slot, frozen
+from samebits.numerics import Numerics
+from samebits.ops import limits
+from samebits.ops.formats import Rows
+
+Scale = Literal["fp32", "power of 2"]
+
+
+@dataclass(frozen=True)
+class Lightning:
+    heads: int
+    width: int
+    picks: int
+    format: ops.Format | None
+    hadamard: bool
+    pairs: bool = True  # RoPE's layout
+
+    @classmethod
+    def rounded(
+        cls, heads: int, width: int, picks: int, numerics: Numerics, scale: Scale, hadamard: bool, pairs: bool = True
+    ) -> "Lightning":
+        """The Hadamard transform leaves products as they are, so it is only applied before rounding."""
+        formats = {"fp8": ops.Format("e4m3", width, scale), "mxfp4": ops.Format("e2m1", math.gcd(32, width), "e8m0")}
+        layout = formats[numerics.index] if numerics.index else None
+        if layout and hadamard and width.bit_count() != 1:
+            raise ValueError(f"index_head_dim must be a power of 2 for the Hadamard transform, not {width}")
+        return cls(heads, width, picks, layout, hadamard and layout is not None, pairs)
+
+
+class LightningIndexer(Op):
+    """The scores' constant factors, `heads ** -0.5` and `width ** -0.5`, change no choice and are left out."""
+
+    def __init__(self, name: str, spec: Lightning, dtype: torch.dtype, every: int = 1) -> None:
+        super().__init__(name)
+        self.spec, self.keeps = spec, spec.picks * every
+        self.k = State(1, spec.width, dtype, every, format=spec.format)
+
+    def check_gpu(self) -> None:
+        limits.check_head(self.spec.width)
+
+    def key(self, k: Tensor, norm: Norm, rope: ops.Rope, batch: Batch) -> ops.Heads:
+        return batch.store(ops.Heads(k[:, None], norm.per_head(), rope, self.spec.hadamard), self.k)
+
+    def query(self, q: Tensor, rope: ops.Rope) -> ops.Heads:
+        return ops.Heads(q.unflatten(1, (self.spec.heads, -1)), None, rope, self.spec.hadamard, self.spec.format)
+
+    def forward(self, q: Rows, weights: Tensor, batch: Batch) -> Tensor:
+        return ops.select_tokens(q, weights, *batch.find(self.k), self.spec.picks, self.k.every)
+
+
+@dataclass(frozen=True)
+class LatentSpec:
+    hidden: int
+    heads: int
+    q_rank: int
+    kv_rank: int
+    nope: int
+    rope: int
+    value: int
+    eps: float
+    scale: float
+    pairs: bool
+    format: ops.Format | None
+    index: Lightning | None  # without one, a layer uses the picks of the last layer that had one, or else all keys
+
+
+class Absorbed(Op):
+    """Attention over the latents. `kv_b_proj` is applied to the queries and to the result, a head at a time."""
+
+    def __init__(self, scope: str, spec: LatentSpec, dtype: torch.dtype) -> None:
+        super().__init__(f"{scope} (attention)")
+        self.scope, self.spec = scope, spec
+        self.kv = State(1, spec.kv_rank + spec.rope, dtype, format=spec.format)
+        self.to_latent = frozen(spec.heads, spec.kv_rank, spec.nope, dtype=dtype)
+        self.to_value = frozen(spec.heads, spec.value, spec.kv_rank, dtype=dtype)
+
+    def check_gpu(self) -> None:
+        super().check_gpu()
+        limits.check_latent(self.spec.kv_rank)
+        limits.check_row(self.spec.rope)
+
+    def slots(self, packing: Packing) -> dict[str, Slot]:
+        nope, size = self.spec.nope, self.spec.nope + self.spec.value
+        rows = torch.arange(self.spec.heads * size, device="cpu").view(-1, size)
+        parts = [(self.to_latent.mT, rows[:, :nope]), (self.to_value, rows[:, nope:])]
+        return {f"{self.scope}.kv_b_proj.weight": Slot((rows.numel(), self.spec.kv_rank), parts)}
+
+    def forward(self, q: Tensor, q_rope: Tensor, picks: Tensor | None, batch: Batch) -> Tensor:
+        keys = [ops.Keys(*batch.find(self.kv), picks=picks)]
+        mixed = ops.token_sparse_attention(ops.head_linear(q, self.to_latent), keys, self.spec.scale, q_rope=q_rope)
+        return ops.head_linear(mixed, self.to_value)
+
+
+class LatentAttention(nn.Module):
+    def __init__(self, scope: str, spec: LatentSpec, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.spec, index = spec, spec.index
+        down = {"q_a_proj": spec.q_rank, "kv_a_proj_with_mqa": spec.kv_rank + spec.rope}
+        up = {"q_b_proj": spec.heads * (spec.nope + spec.rope)}
+        self.indexer = LightningIndexer(f"{scope}.indexer", index, dtype) if index else None
+        if index:
+            down |= {"indexer.wk": index.width, "indexer.weights_proj": index.heads}
+            up |= {"indexer.wq_b": index.heads * index.width}
+            self.index_norm = Norm(f"{scope}.indexer.k_norm", index.width, 1e-6, bias=True)
+        self.down = Linear(scope, spec.hidden, down, dtype, fp32=True)  # the indexer's weights stay fp32
+        self.q_norm = Norm(f"{scope}.q_a_layernorm", spec.q_rank, spec.eps)
+        self.kv_norm = Norm(f"{scope}.kv_a_layernorm", spec.kv_rank, spec.eps)
+        self.latents, self.turned = (Operands(f"{scope} ({what})", dtype) for what in ("latents", "RoPE"))
+        self.up = Linear(scope, spec.q_rank, up, dtype)
+        self.mix = Absorbed(scope, spec, dtype)
+        self.output = Linear(scope, spec.heads * spec.value, {"o_proj": spec.hidden}, dtype)
+        self.states = [self.mix.kv, *([self.indexer.k] if self.indexer else [])]
+
+    def keys(self, x: Tensor, stream: Stream, batch: Batch) -> list[Rows]:
+        (q, kv, *index), rope = self.down.apart(x), stream.ropes[0]
+        latent = ops.Heads(
+            kv[:, None], self.kv_norm.per_head(), rope._replace(first=self.spec.kv_rank, pairs=self.spec.pairs)
+        )
+        parts = [ops.Heads(q[:, None], self.q_norm.per_head()), batch.store(latent, self.mix.kv)]
+        if self.indexer:
+            parts.append(
+                self.indexer.key(index[0], self.index_norm, rope._replace(pairs=self.indexer.spec.pairs), batch)
+            )
+        return [self.latents(*parts)[0][:, 0], *index[1:]]
+
+    def queries(self, queries: Sequence[Rows], stream: Stream, batch: Batch) -> Stream:
+        (q, *index_q), rope, picks = self.up.apart(queries[0]), stream.ropes[0], stream.picks
+        q_nope, q_rope = q.unflatten(1, (self.spec.heads, -1)).split([self.spec.nope, self.spec.rope], 2)
+        parts = [ops.Heads(q_rope, rope=rope._replace(pairs=self.spec.pairs))]
+        if self.indexer:
+            parts.append(self.indexer.query(index_q[0], rope._replace(pairs=self.indexer.spec.pairs)))
+        turned = self.turned(*parts)
+        if self.indexer:
+            picks = self.indexer(turned[1], queries[1], batch)
+        return stream._replace(branch=self.output(self.mix(q_nope, turned[0], picks, batch).flatten(1)), picks=picks)

@@ -1,0 +1,134 @@
+"""Reading and writing rows that may be packed. `ops/formats.py` defines the values."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from samebits.ops import formats
+from samebits.ops.backend import require
+from samebits.ops.formats import Packed, Rows
+from samebits.ops.kernels.launch import member, power_of_2
+
+FP8_MAX, FP8_LEAST = tl.constexpr(formats.FP8_MAX), tl.constexpr(formats.FP8_LEAST)
+FP4_MAX, FP4_LEAST = tl.constexpr(formats.FP4_MAX), tl.constexpr(formats.FP4_LEAST)
+
+
+class Stored(NamedTuple):
+    """`Rows` as one kernel argument, laid end to end. A row is `body` channels of `data`, then `tail` of `plain`."""
+
+    data: Tensor  # the model's dtype, FP8, or FP4 in bytes
+    scales: Tensor  # if `group`
+    plain: Tensor  # if `tail`
+    stride: tl.constexpr  # of `data`
+    plain_stride: tl.constexpr
+    body: tl.constexpr
+    tail: tl.constexpr
+    group: tl.constexpr
+    rounded_up: tl.constexpr  # scales are powers of 2
+
+
+def stored(rows: Rows, tail: int = 0) -> Stored:
+    """An unpacked row is cut `tail` channels before its end."""
+    require(all(plane.is_contiguous() for plane in formats.planes(rows)), "on a GPU, a cache must be contiguous")
+    width = rows.shape[-1]
+    if not isinstance(rows, Packed):
+        sizes = (width, width, width - tail, tail, 0, False)
+        return Stored(rows, member(None), member(rows[..., width - tail :] if tail else None), *map(tl.constexpr, sizes))
+    codes, group, scale, tail = rows.format
+    require(group in (0, power_of_2(group)), "on a GPU, a scale's group must be a power of 2")
+    values = rows.codes.view(torch.float8_e4m3fn) if codes == "e4m3" else rows.codes
+    sizes = (values.shape[-1], tail, width - tail, tail, group, scale != "fp32")
+    return Stored(values, member(rows.scales), member(rows.plain), *map(tl.constexpr, sizes))
+
+
+@triton.jit
+def read_plane(
+    plane: tl.tensor, rows: tl.tensor, live: tl.tensor, STRIDE: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr
+) -> tl.tensor:
+    """`[rows, PADDED]`, zero outside the live rows and `WIDTH`. `live` may be None."""
+    columns = tl.arange(0, PADDED)[None, :]
+    pointers = plane + rows.to(tl.int64)[:, None] * STRIDE + columns
+    if live is None and WIDTH == PADDED:
+        return tl.load(pointers)
+    elif live is None:
+        return tl.load(pointers, mask=columns < WIDTH, other=0.0)
+    else:
+        return tl.load(pointers, mask=live[:, None] & (columns < WIDTH), other=0.0)
+
+
+@triton.jit
+def _fp4(codes: tl.tensor) -> tl.tensor:
+    """The bits go into a float16, whose exponent's bias is 14 more."""
+    wide = codes.to(tl.uint16)
+    return (((wide & 7) << 9) | ((wide & 8) << 12)).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+
+
+@triton.jit
+def read_body(cache: Stored, rows: tl.tensor, live: tl.tensor, PADDED: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    return unpack_body(cache.data, cache.scales, cache, rows, live, PADDED, DTYPE)
+
+
+@triton.jit
+def unpack_body(
+    value_plane: tl.tensor,
+    scale_plane: tl.tensor,
+    like: Stored,
+    rows: tl.tensor,
+    live: tl.tensor,
+    PADDED: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    if value_plane.dtype.element_ty == tl.uint8:
+        codes = read_plane(value_plane, rows, live, like.stride, like.body // 2, PADDED // 2)
+        values = tl.interleave(_fp4(codes), _fp4(codes >> 4))
+    else:
+        values = read_plane(value_plane, rows, live, like.stride, like.body, PADDED)
+    if like.group > 0:
+        GROUPS: tl.constexpr = like.body // like.group
+        scales = read_plane(scale_plane, rows, live, GROUPS, GROUPS, PADDED // like.group)
+        if scales.dtype == tl.uint8:
+            scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        spread = scales[:, :, None].broadcast_to(rows.shape[0], PADDED // like.group, like.group)
+        values = values.to(tl.float32) * spread.reshape(values.shape)
+    return values.to(DTYPE)
+
+
+@triton.jit
+def write_rows(cache: Stored, rows: tl.tensor, live: tl.tensor, y: tl.tensor) -> None:
+    """Round and store the fp32 tile `y`."""
+    HEIGHT: tl.constexpr = y.shape[0]
+    PADDED: tl.constexpr = y.shape[1]
+    FP4: tl.constexpr = cache.data.dtype.element_ty == tl.uint8
+    rows, live, columns = rows.to(tl.int64)[:, None], live[:, None], tl.arange(0, PADDED)[None, :]
+    if cache.tail > 0:
+        in_tail = (columns >= cache.body) & (columns < cache.body + cache.tail)
+        tl.store(cache.plain + rows * cache.plain_stride + columns - cache.body, y, mask=live & in_tail)
+    if cache.group > 0:
+        GROUPS: tl.constexpr = cache.body // cache.group
+        groups = y.reshape(HEIGHT, PADDED // cache.group, cache.group)
+        largest = tl.maximum(tl.max(tl.abs(groups), 2), FP4_LEAST if FP4 else FP8_LEAST).to(tl.float32)
+        scales = largest * (1.0 / (FP4_MAX if FP4 else FP8_MAX))
+        if cache.rounded_up:
+            scales = ((scales.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+        y = tl.div_rn(groups, scales[:, :, None]).reshape(HEIGHT, PADDED)
+        if cache.scales.dtype.element_ty == tl.uint8:
+            scales = scales.to(tl.int32, bitcast=True) >> 23
+        group = tl.arange(0, PADDED // cache.group)[None, :]
+        tl.store(cache.scales + rows * GROUPS + group, scales, mask=live & (group < GROUPS))
+    if FP4:
+        size = tl.abs(y)
+        codes = ((y.to(tl.int32, bitcast=True) >> 28) & 8) + (size > 0.25) + (size >= 0.75) + (size > 1.25)
+        low, high = (
+            (codes + (size >= 1.75) + (size > 2.5) + (size >= 3.5) + (size > 5.0))
+            .reshape(HEIGHT, PADDED // 2, 2)
+            .split()
+        )
+        pairs = tl.arange(0, PADDED // 2)[None, :]
+        tl.store(cache.data + rows * cache.stride + pairs, low | (high << 4), mask=live & (pairs < cache.body // 2))
+    else:
+        if cache.data.dtype.element_ty == tl.float8e4nv:
+            y = tl.clamp(y, -FP8_MAX, FP8_MAX, propagate_nan=tl.PropagateNan.ALL)
+        tl.store(cache.data + rows * cache.stride + columns, y, mask=live & (columns < cache.body))

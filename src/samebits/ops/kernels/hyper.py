@@ -1,0 +1,137 @@
+"""Hyper-connections. After the projection, one program takes a row through Sinkhorn, the mix and the norm."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from samebits.ops import limits
+from samebits.ops.hyper import Hyper
+from samebits.ops.kernels.launch import aligned, begin, cdiv, launch, power_of_2, program
+from samebits.ops.kernels.norm import inverse_rms
+from samebits.ops.kernels.routing import segment_logits
+
+
+def read(streams: Tensor, hyper: Hyper, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    streams, (rows, n, width) = aligned(streams), streams.shape
+    limits.check_streams(n)
+    logits = segment_logits(streams.flatten(1), hyper.fn)
+    x, coefficients = streams.new_empty(rows, width), logits.new_empty(rows, len(hyper.fn) - n)
+    launch(
+        _read,
+        (rows,),
+        *(streams, logits, aligned(hyper.base), aligned(hyper.scale), aligned(weight), x),
+        *(coefficients if len(hyper.fn) > n else None, eps, float(hyper.eps)),
+        ITERATIONS=hyper.iterations,
+        SEGMENTS=logits.shape[1],
+        ALL_SEGMENTS=power_of_2(logits.shape[1]),
+        COUNT=len(hyper.fn),
+        N=n,
+        WIDTH=width,
+        BLOCK=power_of_2(width),
+        warps=min(8, max(1, power_of_2(width) // 1024)),
+    )
+    return x, coefficients
+
+
+def write(streams: Tensor, branch: Tensor, coefficients: Tensor) -> Tensor:
+    streams, (rows, n, width) = aligned(streams), streams.shape
+    out = torch.empty_like(streams)
+    launch(
+        _write,
+        (rows, cdiv(width, 1024)),
+        streams,
+        aligned(branch),
+        aligned(coefficients),
+        out,
+        N=n,
+        WIDTH=width,
+        BLOCK=1024,
+    )
+    return out
+
+
+@triton.jit
+def _logits(
+    logits: tl.tensor,
+    FIRST: tl.constexpr,
+    SIZE: tl.constexpr,
+    COUNT: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    ALL_SEGMENTS: tl.constexpr,
+) -> tl.tensor:
+    segments = tl.arange(0, ALL_SEGMENTS)[:, None]
+    return tl.sum(
+        tl.load(logits + segments * COUNT + FIRST + tl.arange(0, SIZE), mask=segments < SEGMENTS, other=0.0), 0
+    )
+
+
+@triton.jit
+def _read(
+    streams: tl.tensor,
+    logits: tl.tensor,
+    base: tl.tensor,
+    scale: tl.tensor,
+    weight: tl.tensor,
+    x: tl.tensor,
+    coefficients: tl.tensor,
+    eps: tl.tensor,
+    floor: tl.tensor,
+    ITERATIONS: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    ALL_SEGMENTS: tl.constexpr,
+    COUNT: tl.constexpr,
+    N: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    begin()
+    row, lanes, columns = program(0), tl.arange(0, N), tl.arange(0, BLOCK)
+    tile = tl.load(streams + (row * N + lanes[:, None]) * WIDTH + columns, mask=columns < WIDTH, other=0.0).to(
+        tl.float32
+    )
+    gain = tl.load(weight + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
+    logits += row * (SEGMENTS * COUNT)
+    reads = _logits(logits, 0, N, COUNT, SEGMENTS, ALL_SEGMENTS)
+    if coefficients is not None:
+        writes = _logits(logits, N, N, COUNT, SEGMENTS, ALL_SEGMENTS)
+        remix = _logits(logits, 2 * N, N * N, COUNT, SEGMENTS, ALL_SEGMENTS)
+    norm = tl.rsqrt(tl.sum(tl.sum(tile * tile, 0)) / (N * WIDTH) + eps)
+
+    shares = tl.sigmoid(reads * norm * tl.load(scale) + tl.load(base + lanes)) + floor
+    mixed = tl.sum(tile * shares[:, None], 0).to(x.dtype.element_ty).to(tl.float32)
+    tl.store(x + row * WIDTH + columns, mixed * inverse_rms(mixed, eps, WIDTH) * gain, mask=columns < WIDTH)
+
+    if coefficients is not None:
+        target, cells = coefficients + row * (N + N * N), tl.arange(0, N * N)
+        tl.store(target + lanes, 2.0 * tl.sigmoid(writes * norm * tl.load(scale + 1) + tl.load(base + N + lanes)))
+        matrix = (remix * norm * tl.load(scale + 2) + tl.load(base + 2 * N + cells)).reshape(N, N)
+        matrix = tl.exp(matrix - tl.max(matrix, 1)[:, None])
+        matrix = matrix / tl.sum(matrix, 1)[:, None] + floor
+        matrix /= tl.sum(matrix, 0)[None, :] + floor
+        for _ in range(ITERATIONS - 1):
+            matrix /= tl.sum(matrix, 1)[:, None] + floor
+            matrix /= tl.sum(matrix, 0)[None, :] + floor
+        tl.store(target + N + cells, matrix.reshape(N * N))
+
+
+@triton.jit
+def _write(
+    streams: tl.tensor,
+    branch: tl.tensor,
+    coefficients: tl.tensor,
+    out: tl.tensor,
+    N: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    begin()
+    row, lanes = program(0), tl.arange(0, N)[:, None]
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    shares, live = coefficients + row * (N + N * N) + lanes, columns < WIDTH
+    total = tl.load(shares) * tl.load(branch + row * WIDTH + columns, mask=live).to(tl.float32)
+    for i in tl.static_range(N):
+        total += tl.load(shares + (1 + i) * N) * tl.load(streams + (row * N + i) * WIDTH + columns, mask=live).to(
+            tl.float32
+        )
+    tl.store(out + (row * N + lanes) * WIDTH + columns, total, mask=live)
