@@ -1,15 +1,17 @@
 """`python -m benchmarks [GROUP ...]`: ours beside the peers, as a table and as JSON."""
 
 import argparse
+import gc
 import json
 import platform
 from dataclasses import asdict, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
-from benchmarks import attention, models, products
+from benchmarks import attention, latent, models, products, selection
 from benchmarks.result import Result
 
 GPU_GROUPS = {
@@ -18,7 +20,10 @@ GPU_GROUPS = {
     "dense": attention.dense,
     "linear": products.linear,
     "experts": products.experts,
-    "m3-slice": models.m3_slice,
+    "token-sparse": latent.attention,
+    "lightning": latent.indexer,
+    "topk": selection.topk,
+    **{f"slice-{family}": partial(models.sliced, family) for family in models.SLICES},
 }
 GROUPS = {**GPU_GROUPS, "cpu": models.cpu}
 
@@ -55,6 +60,7 @@ def main() -> None:
     results = []
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     for name in groups:
+        gc.collect()
         torch.manual_seed(0)
         for result in GROUPS[name]():
             results.append(result if "H100" in device else replace(result, floor=None, target=None, quoted={}))

@@ -9,6 +9,7 @@ from torch import Tensor
 from benchmarks.result import Result, floor
 from benchmarks.timing import copies, gpu_seconds, randn
 from samebits import ops
+from samebits.ops.formats import Rows
 
 
 def paging(queries: int, context: int, sequences: int = 1) -> ops.Paging:
@@ -35,17 +36,24 @@ def _sparse(queries: int, context: int, sequences: int) -> tuple[float, float]:
     return gpu_seconds(ops.block_sparse_attention, inputs), least
 
 
-def _indexer(queries: int, context: int, sequences: int) -> tuple[float, float]:
-    def select(q: Tensor, k: Tensor, at: ops.Paging) -> Tensor:
+def _indexer(queries: int, context: int, sequences: int, fp8: bool = False) -> tuple[float, float]:
+    def operand(*shape: int) -> Rows:
+        return ops.pack(randn(*shape), ops.Format("e4m3")) if fp8 else randn(*shape)
+
+    def select(q: Rows, k: Rows, at: ops.Paging) -> Tensor:
         scores, seen = ops.block_scores(q, k, at, 128, 1)
         return ops.topk(scores, 16, seen)
 
     inputs = [
-        (randn(queries * sequences, 4, 128), randn(1, context * sequences, 128), paging(queries, context, sequences))
+        (
+            operand(queries * sequences, 4, 128),
+            operand(1, context * sequences, 128),
+            paging(queries, context, sequences),
+        )
         for _ in range(copies((context + 4 * queries) * sequences * 256))
     ]
     pairs = sequences * queries * (context - queries / 2)
-    return gpu_seconds(select, inputs), floor(pairs * 4 * 128 * 2, context * sequences * 256)
+    return gpu_seconds(select, inputs), floor(pairs * 4 * 128 * (1 if fp8 else 2), context * sequences * 256)
 
 
 def sparse_prefill() -> Iterator[Result]:
@@ -55,6 +63,8 @@ def sparse_prefill() -> Iterator[Result]:
     for context, target, vllm in [(8192, 120e-6, 143e-6), (65536, 1000e-6, 1632e-6)]:
         work = f"M3 indexer, 8,192 queries of {context:,}"
         yield Result(work, *_indexer(8192, context, 1), target, quoted={"vLLM 0.36": vllm})
+    work = "M3 indexer, 8,192 queries of 65,536, FP8"
+    yield Result(work, *_indexer(8192, 65536, 1, fp8=True), 600e-6, quoted={"FlashInfer 0.7.8": 431e-6})
 
 
 def sparse_decode() -> Iterator[Result]:

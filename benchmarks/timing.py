@@ -36,7 +36,7 @@ def gpu_seconds(run: Callable[..., Any], inputs: Sequence[Sequence[Any]], repeat
         for each in [*inputs] * rounds:
             run(*each)
         graph.capture_end()
-    time.sleep(0.2)  # so that one measurement's heat does not lower the next one's clock
+    time.sleep(0.1)  # so that one measurement's heat does not lower the next one's clock
     graph.replay()
     return statistics.median(elapsed(graph.replay) for _ in range(repeats)) / (rounds * len(inputs))
 

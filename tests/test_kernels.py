@@ -62,6 +62,7 @@ def launch_everything():
         meta(4, dtype=torch.int32),
     )
     ops.topk(logits, 20)
+    ops.topk(meta(4096, 131072, dtype=torch.float32), 2048, meta(4096, dtype=torch.int32))
     ops.logprobs(logits, ints[:, None], floats)
     ops.sample(logits, floats, ints.long(), ints, ops.Filters(ints, floats, floats))
 
@@ -85,7 +86,7 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(chip):
     finally:
         triton.runtime.driver.set_active(None)
     # Equality also shows that every kernel waits for the one before it.
-    assert set(absent.launched) == all_kernels()
+    assert set(absent.launched) == {each for each in all_kernels() if chip == "sm_90" or not each.is_gluon()}
 
 
 def test_kernels_match_float64_in_the_interpreter(pytestconfig):

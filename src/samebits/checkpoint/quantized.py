@@ -41,7 +41,7 @@ def fp8_block(options: Mapping[str, Any]) -> tuple[int, int]:
 def recognise(
     name: str, shape: tuple[int, ...], stored: Mapping[str, Stored], block: tuple[int, int]
 ) -> Quantized | None:
-    """How the matrix `name` is quantized, if it is. The tensors decide: configs' lists of exceptions are not reliable."""
+    """How the matrix `name` is quantized, if it is. The tensors decide: configs' lists of exceptions have errors."""
     codes = _CODES.get(stored[name].dtype)
     if codes is None or len(shape) != 2:
         return None

@@ -64,7 +64,7 @@ class Joint(Op):
         self.grouped = frozen(spec.groups, spec.group_rank, spec.heads * spec.width // spec.groups, dtype=dtype)
 
     def check_gpu(self) -> None:
-        limits.check_latent(self.spec.width)
+        limits.check_latent(self.spec.width, self.spec.format)
         limits.check_row(self.spec.rope)
 
     def slots(self, packing: Packing) -> dict[str, Slot]:

@@ -89,7 +89,7 @@ class Absorbed(Op):
 
     def check_gpu(self) -> None:
         super().check_gpu()
-        limits.check_latent(self.spec.kv_rank)
+        limits.check_latent(self.spec.kv_rank, self.spec.format)
         limits.check_row(self.spec.rope)
 
     def slots(self, packing: Packing) -> dict[str, Slot]:

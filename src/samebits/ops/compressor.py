@@ -12,7 +12,7 @@ from samebits.ops.paging import Paging
 def compress(state: Tensor, bias: Tensor, paging: Paging, overlap: bool) -> Tensor:
     """For each row that ends a group, and each channel, the softmax-weighted mean over the group's positions.
 
-    `state` is an fp32 cache `[2, slots, columns]` of values and gates, and `bias [ratio, columns]` is added to the gates.
+    `state` is an fp32 cache `[2, slots, columns]` of values and gates, and `bias [ratio, columns]` adds to the gates.
     With `overlap`, an entry takes the first half of the columns from the group before, and the second half from its
     own. Returns fp32 `[rows, width]`, undefined in the other rows.
     """

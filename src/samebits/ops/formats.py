@@ -13,7 +13,7 @@ _FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 class Format(NamedTuple):
-    """A group's scale is its largest magnitude over the format's; its values are divided by that and rounded to even."""
+    """A group's scale is its largest magnitude over the format's; values are divided by it and rounded to even."""
 
     codes: Literal["e4m3", "e2m1"]  # e2m1 holds two to a byte, the even channel low
     group: int = 0  # channels for each scale; with 0, values are only clamped and rounded

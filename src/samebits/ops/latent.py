@@ -58,7 +58,7 @@ def token_sparse_attention(
         require(
             picks is None or (picks.shape[:-1], picks.dtype) == (q.shape[:1], torch.int32), "picks: int32 [rows, n]"
         )
-        require(not (rest and isinstance(cache, Packed)) or cache.format.plain == rest, "q_rope's channels stay plain")  # type: ignore[union-attr]
+        require(not (rest and isinstance(cache, Packed)) or cache.format.plain == rest, "q_rope's channels stay plain")
     require(len({getattr(each.cache, "format", None) for each in keys}) == 1, "the caches must have one format")
     return _token_sparse_attention(q, q_rope, keys, float(scale), sink)
 

@@ -18,9 +18,9 @@ def token_scores(
 ) -> tuple[Tensor, Tensor]:
     """The sum over heads of `weight * relu(q . k)`, in fp32, for each query and each entry that it sees.
 
-    `q` is `[rows, heads, width]`, `weights` fp32 `[rows, heads]`, and `k` is `[1, slots, width]` in `q`'s format, with an
-    entry for each `every` positions. For `rows`, by default all, returns scores `[rows, entries]` and int32 `[rows]`,
-    the number of entries that each sees. Scores past those are undefined.
+    `q` is `[rows, heads, width]`, `weights` fp32 `[rows, heads]`, and `k` is `[1, slots, width]` in `q`'s format, with
+    an entry for each `every` positions. For `rows`, by default all, returns scores `[rows, entries]` and int32
+    `[rows]`, the number of entries that each sees. Scores past those are undefined.
     """
     require(len(q.shape) == 3 and len(q) == len(paging.positions), "q must be [rows, heads, width]")
     require((weights.shape, weights.dtype) == (q.shape[:2], torch.float32), "weights must be fp32 [rows, heads]")

@@ -1,6 +1,7 @@
 """Shapes that the GPU kernels cannot take. The references take any."""
 
 from samebits.ops.backend import require
+from samebits.ops.formats import Format
 
 
 def check_row(width: int) -> None:
@@ -15,10 +16,12 @@ def check_block(keys: int) -> None:
     require(keys in (16, 32, 64, 128), f"on a GPU, a block must hold 16, 32, 64 or 128 keys, not {keys}")
 
 
-def check_latent(width: int) -> None:
+def check_latent(width: int, format: Format | None) -> None:
     require(
         width in (16, 32, 64, 128, 256, 512), f"on a GPU, a latent must be a power of 2 from 16 to 512, not {width}"
     )
+    fits = format is None or (format.codes == "e4m3" and format.group >= 16)
+    require(fits, f"on a GPU, a packed latent must be FP8 with a scale for 16 channels or more, not {format}")
 
 
 def check_streams(count: int) -> None:

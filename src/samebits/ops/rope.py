@@ -23,7 +23,7 @@ class HeadNorm(NamedTuple):
 
 
 class Rope(NamedTuple):
-    """Turns `2 * half` channels from `first` on: each with its neighbour if `pairs`, or else with the one `half` away."""
+    """Turns `2 * half` channels from `first` on: each with its neighbour if `pairs`, else with the one `half` on."""
 
     cos: Tensor  # fp32 [rows, half]
     sin: Tensor

@@ -36,9 +36,9 @@ def route(
 ) -> tuple[Tensor, Tensor]:
     """Choose experts for `x [rows, K]` with `weight [experts, K]`, which may be fp32. All arithmetic is fp32.
 
-    `bias [experts]` takes part in the choice but not in the weights. `given [rows, top_k]` replaces the choice; an expert
-    that it repeats gets the added weights, and the spare slots go to others with weight 0. Returns int32 expert ids,
-    ascending, and fp32 weights, both `[rows, top_k + shared]`.
+    `bias [experts]` takes part in the choice but not in the weights. `given [rows, top_k]` replaces the choice; an
+    expert that it repeats gets the added weights, and the spare slots go to others with weight 0. Returns int32 expert
+    ids, ascending, and fp32 weights, both `[rows, top_k + shared]`.
     """
     require(x.ndim == weight.ndim == 2 and x.shape[1] == weight.shape[1], "route takes x [rows, K] and weight [E, K]")
     require(weight.dtype in (x.dtype, torch.float32), "the router's weight must be fp32 or in x's dtype")

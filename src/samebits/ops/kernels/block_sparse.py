@@ -118,7 +118,8 @@ def _write_partials(
     heads, channels = tl.arange(0, ROWS) % GROUP, tl.arange(0, WIDTH)[None, :]
     target = (entry * GROUP + heads).to(tl.int64)
     visible = tl.arange(0, BLOCK)[None, :] <= (reach % BLOCK)[:, None]
-    partial, log_sum = finish(absorb(empty(ROWS, WIDTH), queries, keys, values, visible, scale, True), keys.dtype)
+    top, mass, out = absorb(empty(ROWS, WIDTH), queries, keys, values, visible, scale, True)
+    partial, log_sum = finish(top, mass, out, keys.dtype)
     tl.store(partials + target[:, None] * WIDTH + channels, partial, mask=live[:, None], cache_modifier=".cs")
     tl.store(sums + target, log_sum, mask=live)
 

@@ -126,7 +126,7 @@ def _attend(
             distance = positions - (key + tl.arange(0, KEYS))[None, :]
             visible = (distance >= 0) & (distance < WINDOW) if WINDOW is not None else distance >= 0 if tail else None
             state = absorb(state, queries, keys, values, visible, scale, False)
-    partial, log_sum = finish(state, q.dtype.element_ty)
+    partial, log_sum = finish(state[0], state[1], state[2], q.dtype.element_ty)
     # A merge would turn -0 into +0.
     tl.store(partials + target[:, None] * WIDTH + channels, partial + 0.0, mask=live[:, None])
     if sums is not None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from samebits.ops import formats
 from samebits.ops.backend import require
@@ -19,9 +19,9 @@ FP4_MAX, FP4_LEAST = tl.constexpr(formats.FP4_MAX), tl.constexpr(formats.FP4_LEA
 class Stored(NamedTuple):
     """`Rows` as one kernel argument, laid end to end. A row is `body` channels of `data`, then `tail` of `plain`."""
 
-    data: Tensor  # the model's dtype, FP8, or FP4 in bytes
-    scales: Tensor  # if `group`
-    plain: Tensor  # if `tail`
+    data: tl.tensor  # the model's dtype, FP8, or FP4 in bytes
+    scales: tl.tensor  # if `group`
+    plain: tl.tensor  # if `tail`
     stride: tl.constexpr  # of `data`
     plain_stride: tl.constexpr
     body: tl.constexpr
@@ -36,7 +36,9 @@ def stored(rows: Rows, tail: int = 0) -> Stored:
     width = rows.shape[-1]
     if not isinstance(rows, Packed):
         sizes = (width, width, width - tail, tail, 0, False)
-        return Stored(rows, member(None), member(rows[..., width - tail :] if tail else None), *map(tl.constexpr, sizes))
+        return Stored(
+            rows, member(None), member(rows[..., width - tail :] if tail else None), *map(tl.constexpr, sizes)
+        )
     codes, group, scale, tail = rows.format
     require(group in (0, power_of_2(group)), "on a GPU, a scale's group must be a power of 2")
     values = rows.codes.view(torch.float8_e4m3fn) if codes == "e4m3" else rows.codes
@@ -46,11 +48,11 @@ def stored(rows: Rows, tail: int = 0) -> Stored:
 
 @triton.jit
 def read_plane(
-    plane: tl.tensor, rows: tl.tensor, live: tl.tensor, STRIDE: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr
+    plane: tl.tensor, rows: tl.tensor, live: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr
 ) -> tl.tensor:
     """`[rows, PADDED]`, zero outside the live rows and `WIDTH`. `live` may be None."""
     columns = tl.arange(0, PADDED)[None, :]
-    pointers = plane + rows.to(tl.int64)[:, None] * STRIDE + columns
+    pointers = plane + rows.to(tl.int64)[:, None] * stride + columns
     if live is None and WIDTH == PADDED:
         return tl.load(pointers)
     elif live is None:
@@ -67,33 +69,41 @@ def _fp4(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def read_body(cache: Stored, rows: tl.tensor, live: tl.tensor, PADDED: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    return unpack_body(cache.data, cache.scales, cache, rows, live, PADDED, DTYPE)
+def scale_values(scales: tl.tensor) -> tl.tensor:
+    if scales.dtype == tl.uint8:
+        return (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    else:
+        return scales
 
 
 @triton.jit
-def unpack_body(
-    value_plane: tl.tensor,
-    scale_plane: tl.tensor,
-    like: Stored,
-    rows: tl.tensor,
-    live: tl.tensor,
-    PADDED: tl.constexpr,
-    DTYPE: tl.constexpr,
-) -> tl.tensor:
-    if value_plane.dtype.element_ty == tl.uint8:
-        codes = read_plane(value_plane, rows, live, like.stride, like.body // 2, PADDED // 2)
+def as_operand(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Unpacked values for a product, which then sums in the same order as for any others.
+
+    If the compiler could see that they came from 8-bit loads, it would regroup K in some tilings.
+    """
+    values = values.to(DTYPE)
+    if cuda_capability_geq(8, 9):
+        values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, is_pure=False, pack=2)
+    return values
+
+
+@triton.jit
+def read_body(cache: Stored, rows: tl.tensor, live: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Rows whose body is a power of 2 wide, unpacked to `DTYPE`."""
+    if cache.data.dtype.element_ty == tl.uint8:
+        codes = read_plane(cache.data, rows, live, cache.stride, cache.body // 2, cache.body // 2)
         values = tl.interleave(_fp4(codes), _fp4(codes >> 4))
     else:
-        values = read_plane(value_plane, rows, live, like.stride, like.body, PADDED)
-    if like.group > 0:
-        GROUPS: tl.constexpr = like.body // like.group
-        scales = read_plane(scale_plane, rows, live, GROUPS, GROUPS, PADDED // like.group)
-        if scales.dtype == tl.uint8:
-            scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-        spread = scales[:, :, None].broadcast_to(rows.shape[0], PADDED // like.group, like.group)
-        values = values.to(tl.float32) * spread.reshape(values.shape)
-    return values.to(DTYPE)
+        values = read_plane(cache.data, rows, live, cache.stride, cache.body, cache.body)
+    if cache.group > 0:
+        GROUPS: tl.constexpr = cache.body // cache.group
+        scales = scale_values(read_plane(cache.scales, rows, live, GROUPS, GROUPS, GROUPS))
+        spread = scales[:, :, None].broadcast_to(rows.shape[0], GROUPS, cache.group)
+        values = as_operand(values.to(tl.float32) * spread.reshape(values.shape), DTYPE)
+    elif values.dtype != DTYPE:
+        values = as_operand(values, DTYPE)
+    return values
 
 
 @triton.jit

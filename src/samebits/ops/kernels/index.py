@@ -34,18 +34,16 @@ class Tiles(NamedTuple):
 DECODE, PREFILL = Tiles(16, 4, 2, 12), Tiles(128, 4, 1, 16)
 
 
-def block_scores(
-    positions: Tensor, q: Rows, k: Rows, paging: Paging, block: int, local: int, tiles: Tiles | None = None
-) -> tuple[Tensor, Tensor]:
+def block_scores(positions: Tensor, q: Rows, k: Rows, paging: Paging, block: int, local: int) -> tuple[Tensor, Tensor]:
     (rows, heads, width), blocks = q.shape, cdiv(paging.longest, block)
     check_key_tile(paging, block, width)
     if isinstance(q, Packed):
         # FP8 products differ between the narrow and the wide tensor-core instruction, so decode takes wide tiles too.
-        tiles = tiles or (DECODE._replace(rows=64) if paging.one_row_each else PREFILL)
+        tiles = DECODE._replace(rows=64) if paging.one_row_each else PREFILL._replace(stages=3)
         queries, keys = stored(q).data, stored(k).data
     else:
         assert isinstance(k, Tensor)
-        tiles = tiles or (DECODE if paging.one_row_each else PREFILL)
+        tiles = DECODE if paging.one_row_each else PREFILL
         queries, keys = half_precision(q), k
     height = max(tiles.rows, power_of_2(heads))
     scores = queries.new_empty(rows, heads, cdiv(blocks, 16) * 16, dtype=torch.float32)

@@ -1,9 +1,8 @@
-"""Token-sparse attention. One launch lists each query's cache rows; the next gathers them a tile at a time.
+"""Token-sparse attention. One launch lists each query's cache rows, which others gather a tile at a time.
 
-A tile of scores is heads by keys, so a program serves one query. There is a partial for each `SEGMENT` places in the list.
+There is a partial for each `SEGMENT` places in a list.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,19 +12,31 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.ops import limits
-from samebits.ops.kernels.formats import Stored, read_plane, stored, unpack_body
-from samebits.ops.kernels.launch import aligned, begin, cdiv, chip, half_precision, launch, member, power_of_2, program, strided
+from samebits.ops.formats import Packed
+from samebits.ops.kernels import latent_hopper, latent_staged
+from samebits.ops.kernels.formats import Stored, stored
+from samebits.ops.kernels.launch import (
+    aligned,
+    begin,
+    cdiv,
+    chip,
+    half_precision,
+    launch,
+    member,
+    power_of_2,
+    program,
+    strided,
+)
 from samebits.ops.kernels.paged import Places, places, slot_of
-from samebits.ops.kernels.partials import empty, finish, merge, scratch, weigh
+from samebits.ops.kernels.partials import LOG2_E, merge, scratch
 from samebits.ops.latent import Keys
 
 SEGMENT = 2048
-LOG2_E = tl.constexpr(math.log2(math.e))
+KEYS = 64  # in a tile; the online softmax rescales between tiles, so this sets bits
 
 
 class Tiles(NamedTuple):
     heads: int
-    keys: int  # sets bits, so it follows only the chip
     warps: int
     stages: int
 
@@ -38,10 +49,11 @@ class Listing(NamedTuple):
     most: tl.constexpr  # 0 if a query reads all that it sees
 
 
-def choose_tiles(rows: int, heads: int) -> Tiles:
-    if not chip().wgmma:
-        return Tiles(16, 32 if chip().shared > 150_000 else 16, 4, 2)
-    return Tiles(64, 32, 8, 4) if heads >= 64 and rows * heads >= 32 * chip().cores else Tiles(16, 32, 4, 4)
+def _fused(q: Tensor, cache: Stored) -> bool:
+    """Whether Hopper's one-stage kernel, which gives a query only one core, can take the call and is the faster."""
+    rows, heads, width = q.shape
+    shapes = heads % 64 == 0 and width == 512 and cache.tail.value in (0, 64) and cache.group.value % 64 == 0
+    return chip().wgmma and shapes and rows * heads > 24 * chip().cores
 
 
 def attention(
@@ -52,38 +64,68 @@ def attention(
     sink: Tensor | None,
     tiles: Tiles | None = None,
 ) -> Tensor:
-    q, (rows, heads, width) = half_precision(q, strided), q.shape
-    limits.check_latent(width)
-    caches = tuple(stored(each.cache, 0 if q_rope is None else q_rope.shape[2]) for each in keys)
-    body, tail = caches[0].body.value, caches[0].tail.value
+    q, (rows, heads, width), sink = half_precision(q, strided), q.shape, None if sink is None else aligned(sink)
+    limits.check_latent(width, keys[0].cache.format if isinstance(keys[0].cache, Packed) else None)
+    caches = [stored(each.cache, 0 if q_rope is None else q_rope.shape[2]) for each in (keys[0], keys[-1])]
+    body, tail, group = caches[0].body.value, caches[0].tail.value, caches[0].group.value
     q_tail = q[..., body:] if q_rope is None else half_precision(q_rope, strided)
-    tiles = tiles or choose_tiles(rows, heads)
-    listings = tuple(_listing(each) for each in keys)
-    window = cdiv(keys[0].most, 64) * 64 if len(keys) == 2 else 0
-    length = window + cdiv(max(1, keys[-1].most), 64) * 64
-    parts, out = cdiv(length, SEGMENT), q.new_empty(q.shape)
-    partials, sums = scratch(q, parts) if parts > 1 else (out, None)
+    queries, strides = (q, q_tail if tail else None), (*q.stride()[:2], *q_tail.stride()[:2])
+    window = cdiv(keys[0].most, KEYS) * KEYS if len(keys) == 2 else 0
+    length = window + cdiv(max(1, keys[-1].most), KEYS) * KEYS
+    fused, parts, out = tiles is None and _fused(q, caches[0]), cdiv(length, SEGMENT), q.new_empty(q.shape)
+    tiles = tiles or Tiles(min(64, max(16, power_of_2(heads))), 4, 5 if chip().wgmma else 2)
+    shapes, groups = {"WINDOW": window, "HEADS": heads}, cdiv(heads, tiles.heads)
+    tiling = {"ROWS": tiles.heads, "KEYS": KEYS, "PIECE": min(64, group or width), "warps": tiles.warps}
+
+    step = max(1, min(rows, (1 << 28) // (length * (8 if fused else heads))))  # 1 GiB of scores, or 128 MiB of lists
+    partials, sums = scratch(q[:step], parts) if parts > 1 else (out[:step], None)
     for low in range(0, rows, max(1, len(partials))):
         count = min(len(partials), rows - low)
-        listed = q.new_empty(count, length, dtype=torch.int32)
-        launch(_list_rows, (count, cdiv(length, 512)), listed, listings, low, length, WINDOW=window, LANES=512)
+        lists = q.new_empty(count, length, dtype=torch.int32), q.new_empty(count, dtype=torch.int32)
         launch(
-            _attend,
-            (count * cdiv(heads, tiles.heads), parts),
-            *(q, q_tail if tail else None, caches[0], caches[-1], listed, listings[-1], None if sink is None else aligned(sink)),
-            *(partials, sums, low, length, scale * LOG2_E.value),
-            STRIDES=(*q.stride()[:2], *q_tail.stride()[:2]),
+            _list_rows,
+            (count, cdiv(length, 512)),
+            *lists,
+            tuple(map(_listing, keys)),
+            low,
+            length,
             WINDOW=window,
-            SEGMENT=SEGMENT,
-            HEADS=heads,
-            WIDTH=width,
-            BODY=max(16, power_of_2(body)),
-            TAIL=max(16, power_of_2(tail)),
-            ROWS=tiles.heads,
-            KEYS=tiles.keys,
-            warps=tiles.warps,
-            stages=tiles.stages,
+            LANES=512,
         )
+        results = (sink, out[low:] if sums is None else partials, sums, length, scale * LOG2_E.value)
+        if fused:
+            operands = (*queries, *caches, *lists, *results, low)
+            launch(
+                latent_hopper.attend,
+                (count * heads // 64, parts),
+                *operands,
+                STRIDES=strides,
+                SEGMENT=SEGMENT,
+                **shapes,
+                warps=8,
+            )
+        else:
+            scores = q.new_empty(count, heads, length, dtype=torch.float32)
+            launch(
+                latent_staged.score,
+                (count * groups, length // KEYS),
+                *(*queries, *caches, *lists, scores, low, length),
+                STRIDES=strides,
+                TAIL=max(16, power_of_2(tail)),
+                stages=tiles.stages,
+                **shapes,
+                **tiling,
+            )
+            launch(
+                latent_staged.mix,
+                (count * groups * width // tiling["PIECE"], parts),
+                *(scores, *caches, *lists, *results),
+                SEGMENT=SEGMENT,
+                WIDTH=width,
+                stages=tiles.stages,
+                **shapes,
+                **tiling,
+            )
         if sums is not None:
             merge(partials, sums, out[low : low + count], heads)
     return out
@@ -117,90 +159,20 @@ def _cache_rows(keys: Listing, row: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["low"])
 def _list_rows(
-    listed: tl.tensor, sources: tl.tuple, low: tl.tensor, length: tl.tensor, WINDOW: tl.constexpr, LANES: tl.constexpr
+    listed: tl.tensor,
+    counts: tl.tensor,
+    sources: tl.tuple,
+    low: tl.tensor,
+    length: tl.tensor,
+    WINDOW: tl.constexpr,
+    LANES: tl.constexpr,
 ) -> None:
-    """The window's rows, padded to `WINDOW`, then the others'. An unused place holds -1."""
+    """The window's rows, padded to `WINDOW`, then the others'. An unused place holds -1; none past `counts` is used."""
     begin()
     row, index = low + program(0), tl.program_id(1) * LANES + tl.arange(0, LANES)
     rows = _cache_rows(sources[len(sources) - 1], row, index - WINDOW)
+    if tl.program_id(1) == 0:
+        tl.store(counts + program(0), tl.maximum(WINDOW + _count(sources[len(sources) - 1], row)[1], 1))
     if WINDOW > 0:
         rows = tl.maximum(rows, _cache_rows(sources[0], row, index))
     tl.store(listed + program(0) * length + index, rows, mask=index < length)
-
-
-@triton.jit(do_not_specialize=["low"])
-def _attend(
-    q: tl.tensor,
-    q_tail: tl.tensor,
-    cache: Stored,
-    second: Stored,
-    listed: tl.tensor,
-    last: Listing,
-    sink: tl.tensor,
-    partials: tl.tensor,
-    sums: tl.tensor,
-    low: tl.tensor,
-    length: tl.tensor,
-    scale: tl.tensor,
-    STRIDES: tl.constexpr,
-    WINDOW: tl.constexpr,
-    SEGMENT: tl.constexpr,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BODY: tl.constexpr,
-    TAIL: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-) -> None:
-    begin()
-    GROUPS: tl.constexpr = (HEADS + ROWS - 1) // ROWS
-    DTYPE: tl.constexpr = q.dtype.element_ty
-    local, part = program(0) // GROUPS, tl.program_id(1)
-    heads = tl.program_id(0) % GROUPS * ROWS + tl.arange(0, ROWS)
-    row, live = low + local, heads < HEADS
-    target = (local * tl.num_programs(1) + part) * HEADS + heads
-    start = part * SEGMENT
-    end = tl.minimum(start + SEGMENT, tl.maximum(WINDOW + _count(last, row)[1], 1))
-    if start >= end:
-        if sums is not None:
-            tl.store(sums + target, -float("inf"), mask=live)
-        return
-
-    queries = read_plane(q + row * STRIDES[0], heads, live, STRIDES[1], cache.body, BODY)
-    if q_tail is not None:
-        tails = read_plane(q_tail + row * STRIDES[2], heads, live, STRIDES[3], cache.tail, TAIL)
-    top, mass, out = empty(ROWS, BODY)
-    out_tail = tl.zeros((ROWS, TAIL), tl.float32)
-    if sink is not None:
-        top = tl.maximum(top, tl.load(sink + heads, mask=live & (part == 0), other=-float("inf")) * LOG2_E)
-        mass += tl.where(top > -1e30, 1.0, 0.0)[:, None]
-
-    places = listed + local * length + tl.arange(0, KEYS)
-    ahead = tl.load(places + start)
-    for index in range(start, end, KEYS):
-        rows, ahead = ahead, tl.load(places + tl.minimum(index + KEYS, length - KEYS))
-        first = index < WINDOW if WINDOW > 0 else False
-        values = tl.where(first, cache.data, second.data)
-        scales = tl.where(first, cache.scales, second.scales)
-        body = unpack_body(values, scales, cache, rows, rows >= 0, BODY, DTYPE)
-        scores = tl.dot(queries, body.T)
-        if q_tail is not None:
-            plain = tl.where(first, cache.plain, second.plain)
-            tail = read_plane(plain, rows, rows >= 0, cache.plain_stride, cache.tail, TAIL)
-            scores = tl.dot(tails, tail.T, scores)
-        visible = (tl.load(places + index) >= 0)[None, :]
-        top, mass, p, fade = weigh(top, mass, scores, visible, scale, DTYPE, False)
-        out = tl.dot(p, body, out * fade)
-        if cache.body < WIDTH:
-            out_tail = tl.dot(p, tail, out_tail * fade)
-
-    partial, log_sum = finish((top, mass, out), DTYPE)
-    channels = tl.arange(0, BODY)[None, :]
-    # A merge would turn -0 into +0.
-    tl.store(partials + target[:, None] * WIDTH + channels, partial + 0.0, mask=live[:, None] & (channels < cache.body))
-    if cache.body < WIDTH:
-        rest = cache.body + tl.arange(0, TAIL)[None, :]
-        partial_tail = finish((top, mass, out_tail), DTYPE)[0] + 0.0
-        tl.store(partials + target[:, None] * WIDTH + rest, partial_tail, mask=live[:, None] & (rest < WIDTH))
-    if sums is not None:
-        tl.store(sums + target, log_sum, mask=live)

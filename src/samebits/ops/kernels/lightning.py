@@ -1,9 +1,7 @@
 """The lightning indexer's scores. A tile is keys by (token, head) pairs, so the sum over heads stays within a thread.
 
-Decode runs the very kernel that prefill does, which fixes the order of that sum.
+Its order follows the tensor core's layout of one token's heads, which is the same in decode and in prefill.
 """
-
-from typing import NamedTuple
 
 import torch
 import triton
@@ -18,48 +16,40 @@ from samebits.ops.kernels.launch import Source, begin, cdiv, chip, half_precisio
 from samebits.ops.kernels.paged import Places, count_query_tiles, key_source, places, query_tile, slot_of
 from samebits.ops.paging import Paging
 
-
-class Tiles(NamedTuple):
-    keys: int
-    columns: int
-    warps: int
-    stages: int
-    waves: int  # programs for each core
-    bulk: bool = True
+KEYS = 64
+WAVES = 16  # programs for each core
 
 
-def token_scores(
-    weights: Tensor, q: Rows, k: Rows, paging: Paging, every: int, rows: range, tiles: Tiles | None = None
-) -> tuple[Tensor, Tensor]:
+def token_scores(weights: Tensor, q: Rows, k: Rows, paging: Paging, every: int, rows: range) -> tuple[Tensor, Tensor]:
     weights = weights if weights.stride(1) == 1 else weights.contiguous()
     (_, heads, width), entries = q.shape, max(1, paging.longest // every)
     limits.check_head(width)
     require(not (isinstance(k, Packed) and k.format.plain), "index operands have no plain channels")
     # FP8 with one scale for each vector goes to the tensor cores as it is. Other formats are unpacked first.
     as_is = not isinstance(k, Packed) or (k.format[:2] == ("e4m3", width) and k.format.scale != "e8m0" and width >= 32)
-    tiles = tiles or Tiles(128 if chip().shared > 150_000 else 32, 128, 4, 1, 16)
+    adjacent = as_is and chip().hopper and paging.page_size // every % KEYS == 0
+    # Keys that have to be gathered or unpacked are shared by more queries.
+    columns = 256 if chip().wgmma and not adjacent and not paging.one_row_each else 128
     group = max(8, power_of_2(heads))
-    tokens = max(1, tiles.columns // group)
-    scores = weights.new_empty(len(rows), cdiv(entries, tiles.keys) * tiles.keys)
+    tokens = max(1, columns // group)
+    scores = weights.new_empty(len(rows), cdiv(entries, KEYS) * KEYS)
     lengths = weights.new_empty(len(rows), dtype=torch.int32)
-    query_tiles, steps = count_query_tiles(paging, rows, tokens), cdiv(entries, tiles.keys)
-    share = max(1, min(steps, cdiv(query_tiles * steps, tiles.waves * chip().cores)))
+    query_tiles, steps = count_query_tiles(paging, rows, tokens), cdiv(entries, KEYS)
+    share = max(1, min(steps, cdiv(query_tiles * steps, WAVES * chip().cores)))
     keys = stored(k)
-    adjacent = as_is and tiles.bulk and chip().hopper and paging.page_size // every % tiles.keys == 0
     launch(
         _token_scores,
         (query_tiles, cdiv(steps, share)),
         *(stored(q if isinstance(q, Packed) else half_precision(q)), weights, weights.stride(0), keys),
-        *(key_source(keys.data, tiles.keys) if adjacent else None, scores, lengths, places(paging)),
+        *(key_source(keys.data, KEYS) if adjacent else None, scores, lengths, places(paging)),
         *(len(paging.table), rows.start, rows.stop, share, scores.shape[1]),
         UNPACK=None if as_is else triton_dtype(k.dtype),
         EVERY=every,
         HEADS=heads,
         GROUP=group,
         TOKENS=tokens,
-        KEYS=tiles.keys,
-        warps=tiles.warps,
-        stages=tiles.stages,
+        KEYS=KEYS,
+        stages=3 if chip().shared > 150_000 else 1,
     )
     return scores[:, :entries], lengths
 
@@ -69,7 +59,7 @@ def _operand(cache: Stored, rows: tl.tensor, live: tl.tensor, UNPACK: tl.constex
     if UNPACK is None:
         return read_plane(cache.data, rows, live, cache.stride, cache.body, cache.body)
     else:
-        return read_body(cache, rows, live, cache.body, UNPACK)
+        return read_body(cache, rows, live, UNPACK)
 
 
 @triton.jit

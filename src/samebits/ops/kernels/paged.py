@@ -82,4 +82,4 @@ def key_tile(cache: "Source", row: tl.tensor, count: tl.tensor, KEYS: tl.constex
         return cache.load([row, 0])
     else:
         keys = tl.arange(0, KEYS)
-        return read_body(cache, row.to(tl.int64) + keys, None if count is None else keys < count, cache.body, DTYPE)
+        return read_body(cache, row.to(tl.int64) + keys, None if count is None else keys < count, DTYPE)

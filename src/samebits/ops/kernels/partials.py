@@ -15,10 +15,11 @@ from torch import Tensor
 from samebits.ops.kernels.launch import begin, cdiv, launch, program
 
 SCRATCH_BYTES = 1 << 30
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def score_scale(width: int) -> float:
-    return math.log2(math.e) / math.sqrt(width)
+    return LOG2_E.value / math.sqrt(width)
 
 
 def scratch(q: Tensor, parts: int) -> tuple[Tensor, Tensor]:
@@ -34,41 +35,48 @@ def empty(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor
 
 
 @triton.jit
+def with_sink(top: tl.tensor, logit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The empty state's maximum after a logit that has no value, and what that adds to the denominator."""
+    return tl.maximum(top, logit * LOG2_E), tl.where(logit * LOG2_E > top, 1.0, 0.0)[:, None]
+
+
+@triton.jit
 def weigh(
-    top: tl.tensor,
-    mass: tl.tensor,
-    scores: tl.tensor,
-    visible: tl.tensor,
-    scale: tl.tensor,
-    DTYPE: tl.constexpr,
-    FIRST: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """One step of the online softmax: the new maximum and denominator, the keys' weights, and the old output's.
+    top: tl.tensor, scores: tl.tensor, visible: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One step of the online softmax: the new maximum, the keys' weights, and the factor for what has been summed.
 
     A row that sees none of the keys keeps its state, bit for bit.
     """
     if visible is not None:
         scores = tl.where(visible, scores, -float("inf"))
     new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-    p = tl.exp2(tl.fma(scores, scale, -new_top[:, None])).to(DTYPE)
-    fade = tl.exp2(top - new_top)[:, None]
-    # The denominator is a product with ones: `tl.sum` orders by the tile's layout, and the tensor core does not.
-    return new_top, tl.dot(p, tl.full((p.shape[1], 8), 1.0, DTYPE), mass if FIRST else mass * fade), p, fade
+    return new_top, tl.exp2(tl.fma(scores, scale, -new_top[:, None])).to(DTYPE), tl.exp2(top - new_top)[:, None]
+
+
+@triton.jit
+def add_mass(p: tl.tensor, mass: tl.tensor) -> tl.tensor:
+    """The denominator is a product with ones: `tl.sum` orders by the tile's layout, and the tensor core does not."""
+    return tl.dot(p, tl.full((p.shape[1], 8), 1.0, p.dtype), mass)
 
 
 @triton.jit
 def absorb(
     state: tl.tuple, q: tl.tensor, k: tl.tensor, v: tl.tensor, visible: tl.tensor, scale: tl.tensor, FIRST: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    top, mass, p, fade = weigh(state[0], state[1], tl.dot(q, k.T), visible, scale, v.dtype, FIRST)
-    return top, mass, tl.dot(p, v, state[2] if FIRST else state[2] * fade)
+    top, p, fade = weigh(state[0], tl.dot(q, k.T), visible, scale, v.dtype)
+    return (
+        top,
+        add_mass(p, state[1] if FIRST else state[1] * fade),
+        tl.dot(p, v, state[2] if FIRST else state[2] * fade),
+    )
 
 
 @triton.jit
-def finish(state: tl.tuple, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def finish(top: tl.tensor, mass: tl.tensor, out: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The partial and its log-sum-exp."""
-    top, mass, out = state
-    mass = tl.max(mass, 1)
+    if len(mass.shape) == 2:
+        mass = tl.max(mass, 1)  # its columns are equal
     return (out * (1.0 / mass)[:, None]).to(DTYPE), top + tl.log2(mass)
 
 

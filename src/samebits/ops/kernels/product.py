@@ -42,8 +42,11 @@ class Tiles(NamedTuple):
         return self.n if gate is None else self.n // 2
 
     def input(self, x: Tensor) -> Tensor | TensorDescriptor:
-        """`[rows, groups, K]` as `multiply` reads it, if a tile's rows are adjacent."""
-        return TensorDescriptor.from_tensor(x, [self.m, 1, self.k]) if self.bulk and len(x) else x
+        """`[rows, groups, K]` as `multiply` reads it, if a tile's rows are adjacent.
+
+        The group comes first. Otherwise Triton 3.6 takes the tile through registers, which changed bits on an H100.
+        """
+        return TensorDescriptor.from_tensor(x.transpose(0, 1), [1, self.m, self.k]) if self.bulk and len(x) else x
 
     def weight(self, weight: Tensor, gate: Gate | None) -> Tensor | TensorDescriptor:
         """`[..., N, K]` as `multiply` reads it."""
@@ -105,7 +108,7 @@ def multiply(
     tl.assume(K > 0)
     for k in range(0, K, BK):
         if isinstance(x, tl.tensor_descriptor):
-            a = x.load([corner[0], corner[1], k]).reshape(live.shape[0], BK)
+            a = x.load([corner[1], corner[0], k]).reshape(live.shape[0], BK)
         else:
             a = _read(x + offsets, live, k, K, BK, RAGGED_K)
         if isinstance(w, tl.tensor_descriptor):

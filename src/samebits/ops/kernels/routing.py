@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import is_hip
 
+from samebits.ops.kernels.cutoff import choose
 from samebits.ops.kernels.launch import aligned, begin, cdiv, half_precision, launch, power_of_2, program
-from samebits.ops.kernels.select import choose
 from samebits.ops.routing import Routing
 
 SEGMENT = 512

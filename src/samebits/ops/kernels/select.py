@@ -11,8 +11,6 @@ from torch import Tensor
 from samebits.ops.kernels.cutoff import choose, choose_among_many
 from samebits.ops.kernels.launch import begin, cdiv, chip, launch, power_of_2, program
 
-__all__ = ["choose", "topk"]
-
 HELD = 16384  # the most scores that one program holds in registers
 WARP = 1024  # scores for one warp
 CHUNK = 4096  # scores for one program, where several share a row
