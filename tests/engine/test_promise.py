@@ -83,9 +83,19 @@ ROUNDED = [
 def test_rounded_caches(name, kv, index, device):
     model = samebits.load(name, device=device, numerics=Numerics(kv=kv, index=index))
     try_batchings(model, [300, 3, 127], most=12, rounds=2)
-    sequences = random_prompts([300])
-    gaps = (model.logprobs(sequences)[0] - samebits.load(name, device=device).logprobs(sequences)[0]).abs()
-    assert 0 < gaps.mean() < 0.5
+    plain, sequences = samebits.load(name, device=device), random_prompts([300])
+    if index is None:
+        assert 0 < (model.logprobs(sequences)[0] - plain.logprobs(sequences)[0]).abs().mean() < 0.1
+    else:
+        rounded, exact = (first_picks(each, sequences) for each in (model, plain))
+        assert 0.8 < (rounded[..., None] == exact[..., None, :]).any(-1).float().mean() < 1
+
+
+def first_picks(model, sequences):
+    picks = []
+    with next(op for op in model.ops() if op.keeps).register_forward_hook(lambda *call: picks.append(call[2])):
+        model.logprobs(sequences)
+    return picks[0][200:]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

@@ -53,7 +53,7 @@ def _fused(q: Tensor, cache: Stored) -> bool:
     """Whether Hopper's one-stage kernel, which gives a query only one core, can take the call and is the faster."""
     rows, heads, width = q.shape
     shapes = heads % 64 == 0 and width == 512 and cache.tail.value in (0, 64) and cache.group.value % 64 == 0
-    return chip().wgmma and shapes and rows * heads > 24 * chip().cores
+    return chip().wgmma and shapes and rows * heads > 12 * chip().cores
 
 
 def attention(
@@ -73,7 +73,7 @@ def attention(
     window = cdiv(keys[0].most, KEYS) * KEYS if len(keys) == 2 else 0
     length = window + cdiv(max(1, keys[-1].most), KEYS) * KEYS
     fused, parts, out = tiles is None and _fused(q, caches[0]), cdiv(length, SEGMENT), q.new_empty(q.shape)
-    tiles = tiles or Tiles(min(64, max(16, power_of_2(heads))), 4, 5 if chip().wgmma else 2)
+    tiles = tiles or Tiles(16 if rows <= 8 or heads <= 16 else 64, 4, 5 if chip().wgmma else 2)
     shapes, groups = {"WINDOW": window, "HEADS": heads}, cdiv(heads, tiles.heads)
     tiling = {"ROWS": tiles.heads, "KEYS": KEYS, "PIECE": min(64, group or width), "warps": tiles.warps}
 
