@@ -23,6 +23,7 @@ GPU_GROUPS = {
     "token-sparse": latent.attention,
     "lightning": latent.indexer,
     "topk": selection.topk,
+    "sampling": selection.sampling,
     **{f"slice-{family}": partial(models.sliced, family) for family in models.SLICES},
 }
 GROUPS = {**GPU_GROUPS, "cpu": models.cpu}
@@ -37,7 +38,7 @@ def _time(seconds: float | None) -> str:
 
 def _line(result: Result) -> str:
     bounds = [
-        f"{_time(bound):>9}{f'{result.ours / bound:.2f}x' if bound else '':>7}"
+        f"{_time(bound):>10}{f'{result.ours / bound:.2f}x' if bound else '':>8}"
         for bound in (result.floor, result.target)
     ]
     peers = result.peers | {f"{name}, quoted": seconds for name, seconds in result.quoted.items()}
@@ -56,7 +57,7 @@ def main() -> None:
     device = torch.cuda.get_device_name() if gpu else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     versions = {name: version(name) for name in ("torch", "transformers", *["triton"] * gpu)}
     print(device, versions)
-    print(f"{'':<46}{'ours':>9}{'floor':>9}{'ours/':>7}{'target':>9}{'ours/':>7}  peer: time, peer/ours")
+    print(f"{'':<46}{'ours':>9}{'floor':>10}{'ours/':>8}{'target':>10}{'ours/':>8}  peer: time, peer/ours")
     results = []
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     for name in groups:

@@ -19,6 +19,16 @@ def _topk(rows: int, width: int, k: int, causal: bool = False, target: float | N
     return Result(work, gpu_seconds(ops.topk, inputs), floor(moved=4 * (read + rows * k)), target, peers, quoted)
 
 
+def sampling() -> Iterator[Result]:
+    """A vocabulary of 200,064. The logits' spread of 5 leaves hundreds of tokens within top-p."""
+    for rows in (1, 64):
+        logits, one = torch.randn(rows, 200064, device="cuda") * 5, torch.ones(rows, device="cuda")
+        for name, top_k, top_p in [("unfiltered", 0, 1), ("top-k 50", 50, 1), ("top-p 0.95", 0, 0.95)]:
+            filters = None if name == "unfiltered" else ops.Filters(one.int() * top_k, one * top_p, one * 0)
+            seconds = gpu_seconds(ops.sample, [(logits, one, one.long(), one.int(), filters)])
+            yield Result(f"sampling, {name}, rows: {rows}", seconds)
+
+
 def topk() -> Iterator[Result]:
     yield _topk(4096, 32768, 512, target=280e-6, FlashInfer=286e-6)
     yield _topk(4096, 32768, 2048, target=370e-6, DeepSelect=739e-6)

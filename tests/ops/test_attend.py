@@ -43,7 +43,7 @@ def test_attention_matches_float64(body, window):
     ("heads", "kv_heads", "width", "window"), [(9, 3, 64, None), (16, 1, 128, None), (2, 2, 16, 700), (20, 1, 32, 9)]
 )
 def test_attention_gives_the_same_bits_in_any_batch(body, heads, kv_heads, width, window):
-    lengths = [4500 if body.device == "cuda" else 900, 1, 63, 257, 300]
+    lengths = [9000 if body.device == "cuda" else 900, 1, 63, 257, 300]
     paged = Paged(body, lengths)
     q, k, v = operands(body, lengths, heads, kv_heads, width)
     k, v = paged.cache(k), paged.cache(v)

@@ -38,7 +38,7 @@ def draws(body, logits, heat, limits=None):
 
 
 DTYPES = (torch.int32, torch.float32, torch.float32)
-LIMITS = [None, (7, 1, 0), (0, 0.6, 0), (0, 1, 0.2), (40, 0.7, 0.05), (1, 1, 0), (10**6, 1e-9, 0)]
+LIMITS = [None, (7, 1, 0), (0, 0.6, 0), (0, 1, 0.2), (40, 0.7, 0.05), (1, 1, 0), (10**6, 1e-9, 0), (5000, 0.999, 0)]
 
 
 def allowed_probabilities(logits, heat, limits):

@@ -44,11 +44,14 @@ def attention(q: Tensor, k: Rows, v: Rows, paging: Paging, window: int | None) -
     partials, sums = scratch(q, parts) if parts > 1 else (out, None)
     for low in range(0, len(q), max(1, len(partials))):
         rows = range(low, min(low + len(partials), len(q)))
+        programs = count_query_tiles(paging, rows, height // group) * len(k)
+        # Where there are programs to spare, each takes several parts and loads its queries once.
+        share = 4 if programs > 4 * chip().cores and not paging.one_row_each else 1
         launch(
             _attend,
-            (count_query_tiles(paging, rows, height // group) * len(k), parts),
+            (programs, cdiv(parts, share)),
             *(q, key_source(k, keys), key_source(v, keys), stored(v), partials, sums, places(paging)),
-            *(len(paging.table), rows.start, rows.stop, k.shape[1], score_scale(width)),
+            *(len(paging.table), rows.start, rows.stop, parts, share, k.shape[1], score_scale(width)),
             WINDOW=window,
             SEGMENT=SEGMENT,
             HEADS=len(k),
@@ -64,7 +67,7 @@ def attention(q: Tensor, k: Rows, v: Rows, paging: Paging, window: int | None) -
     return out
 
 
-@triton.jit(do_not_specialize=["sequences", "low", "high"])
+@triton.jit(do_not_specialize=["sequences", "low", "high", "parts", "share"])
 def _attend(
     q: tl.tensor,
     k: "Source",
@@ -76,6 +79,8 @@ def _attend(
     sequences: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
+    parts: tl.tensor,
+    share: tl.tensor,
     slots: tl.tensor,
     scale: tl.tensor,
     WINDOW: tl.constexpr,
@@ -87,7 +92,7 @@ def _attend(
     KEYS: tl.constexpr,
 ) -> None:
     begin()
-    head, part = tl.program_id(0) % HEADS, tl.program_id(1)
+    head = tl.program_id(0) % HEADS
     # Late tiles have the most keys, so they go first.
     tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS
     sequence, first, stop = query_tile(at, tile, sequences, low, high, ROWS // GROUP)
@@ -99,35 +104,43 @@ def _attend(
     earliest = tl.load(at.positions + first)
     latest = earliest + stop - first - 1
     positions = tl.minimum(earliest + lanes // GROUP, latest)[:, None]
-    target = (((rows - low).to(tl.int64) * HEADS + head) * tl.num_programs(1) + part) * GROUP + lanes % GROUP
+    targets = ((rows - low) * HEADS + head) * parts * GROUP + lanes % GROUP
 
-    # Keys from `start` to `end` are read. No row comes before those up to `diagonal`.
+    # Parts count from the segment of the oldest key. Those from `used` on are empty.
     oldest = 0 if WINDOW is None else tl.maximum(earliest - WINDOW + 1, 0) // KEYS * KEYS
-    segment = (oldest // SEGMENT + part) * SEGMENT
-    start, end = tl.maximum(segment, oldest), tl.minimum(segment + SEGMENT, latest + 1)
-    if start >= end:
-        if sums is not None:
-            tl.store(sums + target, -float("inf"), mask=live)
+    first_part = tl.program_id(1) * share
+    last_part, used = tl.minimum(first_part + share, parts), latest // SEGMENT + 1 - oldest // SEGMENT
+    if sums is not None:
+        for part in range(tl.maximum(first_part, used), last_part):
+            tl.store(sums + targets + part * GROUP, -float("inf"), mask=live)
+    if first_part >= used:
         return
-    diagonal = tl.maximum(tl.minimum(end, (earliest + 1) // KEYS * KEYS), start)
 
     source = (rows.to(tl.int64) * HEADS + head) * GROUP + lanes % GROUP
     queries = tl.load(q + source[:, None] * WIDTH + channels, mask=live[:, None], other=0.0)
-    state = empty(ROWS, WIDTH)
-    for tail in tl.static_range(2):
-        begin_at, end_at = diagonal if tail else start, end if tail else diagonal
-        ahead = slot_of(at, sequence, tl.minimum(begin_at, latest))
-        for key in tl.range(begin_at, end_at, KEYS, num_stages=1 if tail else None):
-            row = head * slots + ahead
-            ahead = slot_of(at, sequence, tl.minimum(key + KEYS, latest))
-            keys = key_tile(k, row, None, KEYS, queries.dtype)
-            # Values past the end may be NaN, which a weight of zero would not hide.
-            values = key_tile(v_pointer if tail else v, row, end - key if tail else None, KEYS, queries.dtype)
-            distance = positions - (key + tl.arange(0, KEYS))[None, :]
-            visible = (distance >= 0) & (distance < WINDOW) if WINDOW is not None else distance >= 0 if tail else None
-            state = absorb(state, queries, keys, values, visible, scale, False)
-    partial, log_sum = finish(state[0], state[1], state[2], q.dtype.element_ty)
-    # A merge would turn -0 into +0.
-    tl.store(partials + target[:, None] * WIDTH + channels, partial + 0.0, mask=live[:, None])
-    if sums is not None:
-        tl.store(sums + target, log_sum, mask=live)
+    for part in range(first_part, tl.minimum(last_part, used)):
+        # Keys from `start` to `end` are read. No row comes before those up to `diagonal`.
+        segment = (oldest // SEGMENT + part) * SEGMENT
+        start, end = tl.maximum(segment, oldest), tl.minimum(segment + SEGMENT, latest + 1)
+        diagonal = tl.maximum(tl.minimum(end, (earliest + 1) // KEYS * KEYS), start)
+        state = empty(ROWS, WIDTH)
+        for tail in tl.static_range(2):
+            begin_at, end_at = diagonal if tail else start, end if tail else diagonal
+            ahead = slot_of(at, sequence, tl.minimum(begin_at, latest))
+            for key in tl.range(begin_at, end_at, KEYS, num_stages=1 if tail else None):
+                row = head * slots + ahead
+                ahead = slot_of(at, sequence, tl.minimum(key + KEYS, latest))
+                # Values past the end may be NaN, which a weight of zero would not hide.
+                values = key_tile(v_pointer if tail else v, row, end - key if tail else None, KEYS, queries.dtype)
+                keys = key_tile(k, row, None, KEYS, queries.dtype)
+                distance = positions - (key + tl.arange(0, KEYS))[None, :]
+                visible = (
+                    (distance >= 0) & (distance < WINDOW) if WINDOW is not None else distance >= 0 if tail else None
+                )
+                state = absorb(state, queries, keys, values, visible, scale, False)
+        partial, log_sum = finish(state[0], state[1], state[2], q.dtype.element_ty)
+        target = (targets + part * GROUP).to(tl.int64)
+        # A merge would turn -0 into +0.
+        tl.store(partials + target[:, None] * WIDTH + channels, partial + 0.0, mask=live[:, None])
+        if sums is not None:
+            tl.store(sums + target, log_sum, mask=live)

@@ -8,9 +8,11 @@ from torch import Tensor
 from samebits.ops import gumbel
 from samebits.ops.gumbel import Filters
 from samebits.ops.kernels.launch import aligned, begin, cdiv, launch, power_of_2, program
+from samebits.ops.kernels.select import topk
 
 STRIDE, MIX_1, MIX_2 = tl.constexpr(gumbel.STRIDE), tl.constexpr(gumbel.MIX_1), tl.constexpr(gumbel.MIX_2)
 SEGMENT = 1024
+SHORTLIST = 2048  # the best logits, among which a floor nearly always lies
 REACH = tl.constexpr(48.0)  # the noise spans less than this, so a token further below the best is never drawn
 
 
@@ -19,8 +21,9 @@ def sample(logits: Tensor, temperature: Tensor, keys: Tensor, positions: Tensor,
     (rows, vocabulary), segments = logits.shape, cdiv(logits.shape[1], SEGMENT)
     floors = None
     if filters is not None:
-        floors = logits.new_empty(rows)
-        launch(_floors, (rows,), logits, temperature, *map(aligned, filters), floors, vocabulary, BLOCK=8192, warps=16)
+        floors, best = logits.new_empty(rows), logits.gather(1, topk(logits, min(vocabulary, SHORTLIST), None).long())
+        settings = (temperature, *map(aligned, filters))
+        launch(_floors, (rows,), logits, best, *settings, floors, vocabulary, best.shape[1], BLOCK=8192, warps=16)
     scores, tokens = logits.new_empty(rows, segments), logits.new_empty(rows, segments, dtype=torch.int32)
     noise = (aligned(keys), aligned(positions))
     launch(_race, (rows, segments), logits, temperature, *noise, floors, scores, tokens, vocabulary, SEGMENT=SEGMENT)
@@ -68,27 +71,32 @@ def _bisect(
 @triton.jit
 def _floors(
     logits: tl.tensor,
+    best: tl.tensor,
     temperature: tl.tensor,
     top_k: tl.tensor,
     top_p: tl.tensor,
     min_p: tl.tensor,
     floors: tl.tensor,
     vocabulary: tl.tensor,
+    listed: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     begin()
     row = program(0)
-    logits += row * vocabulary
+    logits, best = logits + row * vocabulary, best + row * listed
     heat, k, p, ratio = tl.load(temperature + row), tl.load(top_k + row), tl.load(top_p + row), tl.load(min_p + row)
     floor = tl.full((), -float("inf"), tl.float32)
     if (heat > 0) & ((k > 0) | (p < 1) | (ratio > 0)):
-        top = _survey(logits, vocabulary, float("inf"), None, None, BLOCK)[2]
+        top = _survey(best, listed, float("inf"), None, None, BLOCK)[2]
         floor = top - REACH * heat
         if k > 0:
-            floor = _bisect(logits, vocabulary, floor, top, None, k.to(tl.float32), BLOCK)
+            source, size = tl.where(k <= listed, best, logits), tl.where(k <= listed, listed, vocabulary)
+            floor = _bisect(source, size, floor, top, None, k.to(tl.float32), BLOCK)
         if p < 1:
-            kept = _survey(logits, vocabulary, floor, top, heat, BLOCK)[0]
-            floor = _bisect(logits, vocabulary, floor, top, heat, p * kept, BLOCK)
+            wanted = p * _survey(logits, vocabulary, floor, top, heat, BLOCK)[0]
+            short = _survey(best, listed, floor, top, heat, BLOCK)[0] >= wanted
+            source, size = tl.where(short, best, logits), tl.where(short, listed, vocabulary)
+            floor = _bisect(source, size, floor, top, heat, wanted, BLOCK)
         floor = tl.maximum(floor, top + heat * tl.log(ratio))
     tl.store(floors + row, floor)
 
