@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 import samebits
 from samebits import ops
 from samebits.cli import app
+from tests.saved import edit_json, save
 
 
 def run(*arguments, **options):
@@ -23,11 +24,39 @@ def test_check_passes_and_really_takes_each_path(device):
     assert "transformers decode vs rescoring" in result.stdout
 
 
+@pytest.mark.parametrize(
+    ("name", "changes", "flags", "expected"),
+    [
+        ("tiny-v3", {"model_type": "kimi_k2"}, ["--dtype", "float32"], "e-07"),
+        ("tiny-v4", {}, ["--dtype", "bfloat16", "--kv", "fp8"], "transformers rounds no cache"),
+        ("tiny-v32", {"indexer_rope_interleave": True}, [], "transformers ignores"),
+    ],
+)
+def test_check_against_transformers_on_saved_checkpoints(tmp_path, name, changes, flags, expected):
+    save(tmp_path, name)
+    edit_json(tmp_path / "config.json", **changes)
+    result = run(
+        "check",
+        str(tmp_path),
+        "--against",
+        "transformers",
+        "--device",
+        "cpu",
+        "--context",
+        "40",
+        "--tokens",
+        "2",
+        *flags,
+    )
+    assert result.exit_code == 0
+    assert expected in result.stdout
+
+
 def test_check_names_the_first_op_whose_bits_follow_the_batch(monkeypatch):
     exact = ops.experts
 
-    def inexact(x, *rest):
-        return exact(x, *rest) * (1 + 2**-22 * (len(x) == 5))
+    def inexact(x, *rest, **options):
+        return exact(x, *rest, **options) * (1 + 2**-22 * (len(x) == 5))
 
     monkeypatch.setattr(ops, "experts", inexact)
     result = run("check", "tiny-m3", "--device", "cpu", "--dtype", "float32", "--context", "130", "--tokens", "4")

@@ -44,10 +44,13 @@ def test_the_callers_default_device_and_attention_backend_change_nothing():
     assert_same_bits(inside, model.logprobs(sequences)[0])
 
 
-def test_a_global_setting_that_would_change_bits_is_refused(monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
-    with pytest.raises(ValueError, match="matmul precision"):
-        samebits.load("tiny-llama", device="cpu").logprobs([[1, 2]])
+def test_a_global_setting_that_would_change_bits_is_refused():
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with pytest.raises(ValueError, match="matmul precision"):
+            samebits.load("tiny-llama", device="cpu").logprobs([[1, 2]])
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,8 @@ def test_a_page_past_element_2_to_the_31_equals_an_early_one():
         scores = ops.block_scores(q, cache, paging, 128, 0)[0]
         sparse = ops.block_sparse_attention(q, cache, cache, picks, paging, 128)
         latent = ops.token_sparse_attention(q, [ops.Keys(cache, paging)], 0.1)
-        outs.append([ops.attention(q, cache, cache, paging), sparse, latent, scores])
+        lightning = ops.token_scores(q, turn[:, :16], cache, paging)[0].tril()
+        outs.append([ops.attention(q, cache, cache, paging), sparse, latent, scores, lightning])
         cache[:, :128] = torch.nan
     for early, late in zip(*outs, strict=True):
         assert_same_bits(late, early)

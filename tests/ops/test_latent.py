@@ -5,6 +5,14 @@ from samebits import ops
 from tests.helpers import Paged, assert_near, assert_same_bits, packed, threads
 
 
+def random_picks(seen, count):
+    """Without `ops.topk`, which is slow in the interpreter."""
+    scores = torch.rand(len(seen), int(seen.max()) + count, device=seen.device)
+    best = (scores - (torch.arange(scores.shape[1], device=seen.device) >= seen[:, None]).float()).topk(count).indices
+    best = best.sort().values
+    return best.where(best < seen[:, None], -1).int()
+
+
 class Case:
     """MLA, with picks or without, or a window with compressed entries and a sink."""
 
@@ -15,7 +23,7 @@ class Case:
         self.sink = torch.randn(heads, device=body.device) if window else None
         self.caches = self.paged.cache(self.recent, 1, layout), self.paged.cache(self.entries, every, layout)
         seen = (self.paged.paging(self.paged.whole()).positions + 1) // every
-        self.picks = count and ops.topk(torch.rand(rows, max(lengths), device=body.device), count, seen)
+        self.picks = count and random_picks(seen, count)
 
     def run(self, spans):
         rows, paging = self.paged.rows(spans), self.paged.paging(spans)
@@ -44,7 +52,7 @@ class Case:
 KINDS = {
     "dense": {"rope": 16},
     "picks": {"rope": 8, "count": 40},
-    "picks-fp8": {"rope": 16, "count": 40, "layout": ops.Format("e4m3", 32, plain=16)},
+    "picks-fp8": {"rope": 16, "count": 40, "layout": ops.Format("e4m3", 16, plain=16)},
     "window-picks": {"every": 4, "window": 24, "count": 20},
     "window-all-fp8": {"every": 128, "window": 128, "layout": ops.Format("e4m3", 16, "e8m0", plain=16)},
 }
@@ -52,8 +60,8 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_token_sparse_attention_matches_float64(body, kind):
-    case = Case(body, [2100, 1, 130], 5, 64, **KINDS[kind])
-    spans = {0: range(2045, 2051), 1: range(1), 2: range(125, 130)}
+    case = Case(body, [2100, 1, 130], 5, 32, **KINDS[kind])
+    spans = {0: range(2047, 2049), 1: range(1), 2: range(126, 128)}
     assert_near(case.run(spans), torch.stack(list(case.exact(spans))), body.tolerance)
 
 

@@ -39,14 +39,19 @@ def _load(source: str | Path, model: Model, dtype: torch.dtype) -> Any:
     import transformers
 
     if not is_builtin(source):
-        folder = Files(source).folder
-        vision = hasattr(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False), "vision_config")
+        files = Files(source)
+        options = files.json("config.json")
+        if options["model_type"] == "kimi_k2":  # transformers knows it only by this name
+            options["model_type"] = "deepseek_v3"
+        config = transformers.AutoConfig.for_model(**options)
+        vision = hasattr(config, "vision_config")
         loader = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
-        oracle = loader.from_pretrained(folder, dtype=dtype, use_safetensors=True, trust_remote_code=False).to(
-            model.device
-        )
+        oracle = loader.from_pretrained(files.folder, config=config, dtype=dtype, use_safetensors=True).to(model.device)
         # transformers 5.17 keeps DeepSeek-V4's norms in fp32, and then cannot run it in half precision.
-        return oracle.to(dtype) if oracle.config.model_type == "deepseek_v4" else oracle
+        for name, weight in oracle.named_parameters():
+            if config.model_type == "deepseek_v4" and ("norm" in name or "compressor" in name or "sinks" in name):
+                weight.data = weight.data.to(dtype)
+        return oracle
     config = transformers.AutoConfig.for_model(**copy.deepcopy(BUILTIN[str(source)]))
     with model.device:
         oracle = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
@@ -83,6 +88,15 @@ def _distance(what: str, a: Sequence[Tensor], b: Sequence[Tensor]) -> Distance:
     return Distance(
         what, len(gaps), count_differing(left, right), *map(float, (gaps.median(), gaps.mean(), gaps.max()))
     )
+
+
+def caveats(source: str | Path, model: Model) -> Iterator[str]:
+    """Why the gap may be large though neither side is wrong."""
+    if model.numerics.kv or model.numerics.index:
+        yield "transformers rounds no cache or index operand; compare with --kv none --index none"
+    options = {} if is_builtin(source) else Files(source).json("config.json")
+    if options.get("indexer_rope_interleave") not in (None, options.get("model_type") == "glm_moe_dsa"):
+        yield "transformers ignores this config's indexer_rope_interleave, so it selects other keys"
 
 
 def distances(source: str | Path, model: Model, sequences: Sequence[Sequence[int]], tokens: int) -> Iterator[Distance]:

@@ -37,6 +37,7 @@ def load(
     family, config = configure(options)
     precision = _dtype(dtype, options, place)
 
+    chosen = numerics is not None
     if numerics is None:
         numerics = family.official if quantized.settings(options) else Numerics()
     if not isinstance(numerics, Numerics):
@@ -52,7 +53,7 @@ def load(
         return model
 
     outline = build("meta")  # a config that cannot run is refused before its weights are fetched
-    if numerics.index and not any(op.keeps for op in outline.ops()):
+    if chosen and numerics.index and not any(op.keeps for op in outline.ops()):
         raise ValueError(f"numerics has index={numerics.index!r}, but this model has no indexer")
     if place.type != "cpu":
         for op in outline.ops():

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from samebits.check.oracle import distances
+from samebits.check.oracle import caveats, distances
 from samebits.check.paths import Comparison, default_context
 from samebits.checkpoint import load
 from samebits.cli.options import Device, Dtype, IndexFormat, KvFormat, Source, Trust, numerics
@@ -48,5 +48,7 @@ def check(
         print(f"\n{'Oracle: transformers in float32':<33}{sizes}")
         for what, compared, differing, *gaps in distances(source, model, comparison.sequences, tokens):
             print(f"{what:<33}{''.join(f'{gap:>9.1e}' for gap in gaps)}{compared:>9}{differing:>9}", flush=True)
+        for caveat in caveats(source, model):
+            print(f"Note: {caveat}.")
     print("\nFAILED: bits differ." if failed else "\nOK: no bit differs between samebits' paths.")
     raise typer.Exit(int(failed))

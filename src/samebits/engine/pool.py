@@ -12,6 +12,8 @@ from samebits.engine.request import Request
 from samebits.engine.sizing import Sizing
 from samebits.layers.batch import Window
 
+_CHECKPOINT_TOKENS = 8192  # a window is also favoured this often, so that a new fork recomputes no more
+
 
 @dataclass
 class Lease:
@@ -19,7 +21,8 @@ class Lease:
 
     tables: dict[Window, "array[int]"]
     dropped: dict[Window, int]
-    published: int = 0
+    published: int  # pages
+    forks: set[int]  # page boundaries at which a later prompt is likely to part from this one
 
 
 class Pool:
@@ -62,13 +65,24 @@ class Pool:
                 best = end
         return best
 
+    def _favour(self, request: Request, boundary: int) -> None:
+        """Windows have too few pages to stay cached at every boundary. Keep those that a hit at this one needs."""
+        for window, pages in self.pages.items():
+            if window is not None:
+                first = self._first_needed(window, boundary * self.page) * pages.size // self.page
+                for digest in request.digests[first:boundary]:
+                    pages.favour(digest)
+
     def open(self, request: Request) -> None:
         """Start a lease with the cached prefix. A position whose logits are wanted is always computed."""
         reusable = request.unscored.start if request.unscored else len(request.tokens) - 1
         digests = self._digest(request, reusable // self.page) if self.prefix_cache else []
         hit = self._longest_hit(digests)
         request.computed = hit * self.page
-        lease = self.leases[request] = Lease({}, {}, published=hit)
+        known = self.pages[None].by_digest if None in self.pages else {}
+        matched = next((i for i, digest in enumerate(digests) if digest not in known), len(digests))
+        lease = self.leases[request] = Lease({}, {}, hit, {matched, (len(request.prompt_ids) - 1) // self.page})
+        self._favour(request, hit)
         for window, pages in self.pages.items():
             first = lease.dropped[window] = self._first_needed(window, request.computed)
             starts = range(first * pages.size, request.computed, pages.size)
@@ -77,6 +91,15 @@ class Pool:
     def room(self, request: Request, window: Window) -> int:
         """The position up to which the request's state for `window` could grow now."""
         return (len(self.leases[request].tables[window]) + self.pages[window].available) * self.pages[window].size
+
+    def holds_windows(self, requests: Sequence[Request]) -> bool:
+        """Whether these could all keep their windows between steps."""
+        return all(
+            sum(min(window // pages.size + 2, -(-len(request.tokens) // pages.size)) for request in requests)
+            <= pages.count
+            for window, pages in self.pages.items()
+            if window is not None
+        )
 
     def grow(self, request: Request, stop: int) -> None:
         """Take pages for the positions before `stop`, which the coming step computes.
@@ -93,6 +116,9 @@ class Pool:
             for window, table in lease.tables.items():
                 for i in range(lease.published, len(digests)):
                     self.pages[window].publish(table[(i + 1) * self.page // self.pages[window].size - 1], digests[i])
+            for boundary in range(lease.published + 1, len(digests) + 1):
+                if boundary in lease.forks or boundary * self.page % _CHECKPOINT_TOKENS == 0:
+                    self._favour(request, boundary)
             lease.published = len(digests)
 
     def slide(self, request: Request) -> None:
@@ -106,6 +132,7 @@ class Pool:
     def close(self, request: Request) -> None:
         """The last pages go idle first, so they are evicted first and a prefix outlives its continuations."""
         lease = self.leases.pop(request)
+        self._favour(request, lease.published)
         for window, table in lease.tables.items():
             for page in reversed(table[lease.dropped[window] :]):
                 self.pages[window].release(page)

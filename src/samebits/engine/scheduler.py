@@ -44,6 +44,8 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self.max_running:
             return False
         request = next(iter(self.waiting))
+        if not self.pool.holds_windows([*self.running, request]):
+            return False
         self.pool.open(request)
         # A prompt that cannot be finished would only be pre-empted. Windows free their pages on the way.
         if any(

@@ -14,12 +14,12 @@ CPU_BYTES = 1 << 30
 
 @dataclass(frozen=True)
 class Sizing:
-    """How many pages each window gets. State behind a window is dropped, so a window needs fewer."""
+    """How many pages each window gets. State behind a window is dropped, so its need follows what is in flight."""
 
     states: Sequence[State]
     page: int
-    max_running: int
-    max_batch_tokens: int
+    sequences: int
+    rows: int  # in a step
 
     def page_for(self, window: Window) -> int:
         return SMALL_PAGE if window is not None and window <= SMALL_PAGE else self.page
@@ -29,44 +29,40 @@ class Sizing:
         pages = -(-tokens // self.page) * self.page // page
         if window is None:
             return pages
-        in_use = self.max_running * (window // page + 2) + self.max_batch_tokens // page
-        return min(pages, 2 * in_use)  # and as many again for prefix hits
+        # Each sequence has its window, and may leave two behind for prefix hits: at its prompt's end and at its own.
+        return min(pages, self.sequences * (window // page + 2 + 2 * -(-window // page)) + self.rows // page)
 
     def bytes(self, tokens: int, windowed_only: bool = False) -> int:
         states = (state for state in self.states if state.window is not None or not windowed_only)
         return sum(self.pages(s.window, tokens) * self.page_for(s.window) // s.every * s.row_bytes for s in states)
 
     def choose(self, wanted: int | None, share: float, max_length: int, device: torch.device) -> tuple["Sizing", int]:
-        """`wanted` tokens, if they fit; otherwise what the budget holds, up to a full batch of the longest sequences.
-
-        Where other state has no window, windows are sized for fewer sequences until they take at most half the budget.
-        """
+        """`wanted` tokens, if they fit; otherwise what the budget holds, up to a batch of the longest sequences."""
         if not 0 < share <= 1:
             raise ValueError(f"memory_share must be above 0 and at most 1, not {share!r}")
+        if wanted is not None and (not isinstance(wanted, int) or wanted < 1):
+            raise ValueError(f"cache_tokens must be a positive integer, not {wanted!r}")
         free = _free_bytes(device)
-        if wanted is not None:
-            if not isinstance(wanted, int) or wanted < 1:
-                raise ValueError(f"cache_tokens must be a positive integer, not {wanted!r}")
-            if (needed := self.bytes(wanted)) > free:
-                raise ValueError(
-                    f"cache_tokens={wanted} needs {needed / 2**30:.1f} GiB, and {device} has {free / 2**30:.1f}"
-                )
-            return self, wanted
-        budget = CPU_BYTES if device.type == "cpu" else share * free
-        sizes = range(self.page, self.max_running * max_length + self.page, self.page)
+        sizing, tokens = self.within(CPU_BYTES if device.type == "cpu" else share * free, wanted, max_length)
+        if not tokens:
+            raise ValueError(f"the memory budget on {device} does not hold one page of the cache; raise memory_share")
+        if (needed := sizing.bytes(tokens)) > free:
+            raise ValueError(
+                f"cache_tokens={wanted} needs {needed / 2**30:.1f} GiB, and {device} has {free / 2**30:.1f}"
+            )
+        return sizing, tokens
+
+    def within(self, budget: float, wanted: int | None, max_length: int) -> tuple["Sizing", int]:
+        """Where other state has no window, windows are sized for less in flight until they take 3/4 of the budget."""
+        sizes = range(self.page, self.sequences * max_length + self.page, self.page)
         sizing, mixed = self, any(state.window is None for state in self.states)
         while True:
-            pages = bisect.bisect_right(sizes, budget, key=sizing.bytes)
-            if (
-                not mixed
-                or sizing.max_running == 1
-                or sizing.bytes(pages * self.page, windowed_only=True) <= budget / 2
-            ):
-                break
-            sizing = replace(sizing, max_running=sizing.max_running // 2)
-        if not pages:
-            raise ValueError(f"a budget of {budget / 2**20:.1f} MiB on {device} does not hold one page of the cache")
-        return sizing, pages * self.page
+            tokens = wanted or bisect.bisect_right(sizes, budget, key=sizing.bytes) * self.page
+            if not mixed or sizing.bytes(tokens, windowed_only=True) <= 0.75 * budget:
+                return sizing, tokens
+            if sizing.sequences == 1 and sizing.rows <= self.page:
+                return sizing, tokens
+            sizing = replace(sizing, sequences=max(1, sizing.sequences * 3 // 4), rows=sizing.rows * 7 // 8)
 
 
 def _free_bytes(device: torch.device) -> int:

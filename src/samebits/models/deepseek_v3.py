@@ -26,6 +26,8 @@ def configure(options: dict[str, Any]) -> Config:
     # `head_dim` means something else in each release, and some versions of transformers let it replace the RoPE width.
     apart = ("head_dim", "qk_head_dim", "layer_types", "rope_interleave")
     config = read_config(kind, {key: value for key, value in text.items() if key not in apart})
+    if config.q_lora_rank is None:
+        raise ValueError("MLA without q_lora_rank is not supported")
     positive(config, "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
     positive(config, "moe_intermediate_size")
     expect(text, qk_head_dim=(config.qk_nope_head_dim + config.qk_rope_head_dim,))
@@ -111,7 +113,8 @@ def build(config: Config, dtype: torch.dtype, numerics: Numerics) -> Model:
 
 def skipped(config: Config) -> str:
     """The draft layers follow the model's own. Kimi-K2.5 also has a vision tower."""
-    drafts = range(config.num_hidden_layers, config.num_hidden_layers + getattr(config, "num_nextn_predict_layers", 0))
+    count = getattr(config, "num_nextn_predict_layers", None) or 0
+    drafts = range(config.num_hidden_layers, config.num_hidden_layers + count)
     layers = "".join(rf"|.*layers\.{layer}\..*" for layer in drafts)
     return rf"(vision_tower|mm_projector)\..*|.*\.rotary_emb\.inv_freq{layers}"
 

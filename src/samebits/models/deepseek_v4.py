@@ -29,6 +29,10 @@ def configure(options: dict[str, Any]) -> Config:
     config = read_config("deepseek_v4", options)
     positive(config, "head_dim", "qk_rope_head_dim", "q_lora_rank", "o_groups", "o_lora_rank", "sliding_window")
     positive(config, "index_n_heads", "index_head_dim", "index_topk", "hc_mult", "hc_sinkhorn_iters", "swiglu_limit")
+    if min(config.compress_rates.get(kind, 0) for kind in (SPARSE, DENSE)) < 1:
+        raise ValueError(f"compress_rates must give a positive rate for {SPARSE} and {DENSE}")
+    if config.num_attention_heads * config.head_dim % config.o_groups:
+        raise ValueError("o_groups must divide the width of all heads")
     return config
 
 

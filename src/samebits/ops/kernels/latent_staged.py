@@ -113,7 +113,9 @@ def mix(
         return
     top, mass, out = empty(ROWS, PIECE)
     if sink is not None:
-        top, share = with_sink(top, tl.load(sink + heads, mask=live & (part == 0), other=-float("inf")))
+        top, share = with_sink(
+            top, tl.load(sink + heads, mask=heads < tl.where(part == 0, HEADS, 0), other=-float("inf"))
+        )
         mass += share
     places = listed + local * length + tl.arange(0, KEYS)
     for in_tail in tl.static_range(2 if cache.body < WIDTH else 1):
@@ -131,4 +133,4 @@ def mix(
     # A merge would turn -0 into +0.
     tl.store(partials + target[:, None] * WIDTH + channel + tl.arange(0, PIECE), partial + 0.0, mask=live[:, None])
     if sums is not None:
-        tl.store(sums + target, log_sum, mask=live & (channel == 0))
+        tl.store(sums + target, log_sum, mask=heads < tl.where(channel == 0, HEADS, 0))
