@@ -46,6 +46,7 @@ def launch_everything():
         ]:
             cache = State(8, width, torch.bfloat16, format=layout).allocate(131072, "meta")
             ops.attention(meta(len(spans[0]), 32, width), cache, cache, paging, window)
+    run_forward(models[3], [range(131071, 131072)] * 64)
     ops.route(meta(4, 7168), meta(256, 7168), None, ops.Routing(8, "sigmoid", groups=8, top_groups=4))
 
     x, gate = meta(300, 4096), ops.Gate()

@@ -65,6 +65,11 @@ def test_token_sparse_attention_matches_float64(body, kind):
     assert_near(case.run(spans), torch.stack(list(case.exact(spans))), body.tolerance)
 
 
+def test_a_long_prefill_over_packed_keys_matches_float64(body):
+    case = Case(body, [20, 9], 2, 32, every=4, window=128, layout=ops.Format("e4m3", 16, "e8m0", plain=16))
+    assert_near(case.run(case.paged.whole()), torch.stack(list(case.exact(case.paged.whole()))), body.tolerance)
+
+
 REAL = {
     "glm": {"rope": 64, "count": 2048},
     "glm-fp8": {"rope": 64, "count": 2048, "layout": ops.Format("e4m3", 128, plain=64)},
@@ -94,5 +99,7 @@ def test_real_widths_are_right_and_give_the_same_bits_in_any_batch(kind):
 
     case = Case(Body("cuda", torch.bfloat16), [4300, 1, 63, 257], 64, 512, **REAL[kind])
     assert_any_batch_agrees(case)
+    # Enough rows for the fused kernel, and too few to unpack the cache first.
+    assert_same_bits(case.run({0: range(4200, 4230)}), case.run({0: range(4300)})[4200:4230])
     spans = {0: range(4200, 4300), 3: range(30)}
     assert_near(case.run(spans), torch.stack(list(case.exact(spans))), 8e-3)

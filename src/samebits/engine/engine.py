@@ -65,7 +65,7 @@ class Engine:
         sizing, tokens = most.choose(cache_tokens, memory_share, model.max_length, device)
         self.model = model
         self._pool = Pool(sizing, tokens, device, prefix_cache)
-        self._scheduler = Scheduler(self._pool, rows, max_running)
+        self._scheduler = Scheduler(self._pool, sizing.rows, max_running)
         self._forward = Forward(model, self._pool, graphs and device.type == "cuda")
         self._steps = 0
         # Any thread may leave an order for the scheduler, which belongs to whoever holds the lock.

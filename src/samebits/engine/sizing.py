@@ -62,7 +62,8 @@ class Sizing:
                 return sizing, tokens
             if sizing.sequences == 1 and sizing.rows <= self.page:
                 return sizing, tokens
-            sizing = replace(sizing, sequences=max(1, sizing.sequences * 3 // 4), rows=sizing.rows * 7 // 8)
+            rows = min(sizing.rows, max(self.page, sizing.rows * 7 // 8))
+            sizing = replace(sizing, sequences=max(1, sizing.sequences * 3 // 4), rows=rows)
 
 
 def _free_bytes(device: torch.device) -> int:

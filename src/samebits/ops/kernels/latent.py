@@ -4,6 +4,7 @@ There is a partial for each `SEGMENT` places in a list.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -56,6 +57,30 @@ def _fused(q: Tensor, cache: Stored) -> bool:
     return chip().wgmma and shapes and rows * heads > 12 * chip().cores
 
 
+def _worth_unpacking(keys: Sequence[Keys], rows: int) -> bool:
+    """Whether queries read each entry so often that it is faster to unpack all once. That takes at most 1 GiB."""
+    entries = sum(len(each.paging.table) * each.paging.longest // each.every for each in keys)
+    return entries * 16 <= rows * sum(each.most for each in keys) and entries * keys[0].cache.shape[2] <= 1 << 29
+
+
+def _unpacked(keys: Keys) -> Keys:
+    """The same keys, in the model's dtype, in pages of their own."""
+    paging, cache, page = keys.paging, stored(keys.cache), keys.paging.page_size // keys.every
+    sequences, pages = len(paging.table), cdiv(paging.longest, paging.page_size)
+    out = paging.table.new_empty(1, sequences * pages * page, keys.cache.shape[2], dtype=keys.cache.dtype)
+    launch(
+        latent_staged.unpack,
+        (sequences * pages, cdiv(page, 32)),
+        *(cache, out, paging.table, paging.table.stride(0), pages),
+        PAGE=page,
+        ROWS=32,
+        PIECE=min(64, cache.group.value),
+        TAIL=power_of_2(cache.tail.value),
+    )
+    firsts, columns = (torch.arange(size, dtype=torch.int32, device=out.device) for size in paging.table.shape)
+    return keys._replace(cache=out, paging=replace(paging, table=firsts[:, None] * pages + columns))
+
+
 def attention(
     q: Tensor,
     q_rope: Tensor | None,
@@ -66,6 +91,8 @@ def attention(
 ) -> Tensor:
     q, (rows, heads, width), sink = half_precision(q, strided), q.shape, None if sink is None else aligned(sink)
     limits.check_latent(width, keys[0].cache.format if isinstance(keys[0].cache, Packed) else None)
+    if isinstance(keys[0].cache, Packed) and _worth_unpacking(keys, rows):
+        keys = list(map(_unpacked, keys))
     caches = [stored(each.cache, 0 if q_rope is None else q_rope.shape[2]) for each in (keys[0], keys[-1])]
     body, tail, group = caches[0].body.value, caches[0].tail.value, caches[0].group.value
     q_tail = q[..., body:] if q_rope is None else half_precision(q_rope, strided)

@@ -134,3 +134,34 @@ def mix(
     tl.store(partials + target[:, None] * WIDTH + channel + tl.arange(0, PIECE), partial + 0.0, mask=live[:, None])
     if sums is not None:
         tl.store(sums + target, log_sum, mask=heads < tl.where(channel == 0, HEADS, 0))
+
+
+@triton.jit(do_not_specialize=["pages"])
+def unpack(
+    cache: Stored,
+    out: tl.tensor,
+    table: tl.tensor,
+    stride: tl.tensor,
+    pages: tl.tensor,
+    PAGE: tl.constexpr,
+    ROWS: tl.constexpr,
+    PIECE: tl.constexpr,
+    TAIL: tl.constexpr,
+) -> None:
+    """The first `pages` of each row of the table, one after another."""
+    begin()
+    within = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    rows = tl.where(
+        within < PAGE, tl.load(table + program(0) // pages * stride + program(0) % pages) * PAGE + within, -1
+    )
+    targets, live = out + (program(0) * PAGE + within)[:, None] * (cache.body + cache.tail), within[:, None] < PAGE
+    for channel in tl.static_range(0, cache.body, PIECE):
+        values = _body(cache, cache, True, rows, channel, PIECE, out.dtype.element_ty)
+        tl.store(targets + channel + tl.arange(0, PIECE), values, mask=live)
+    if cache.tail > 0:
+        rest = tl.arange(0, TAIL)
+        tl.store(
+            targets + cache.body + rest,
+            _tail(cache, cache, True, rows, 0, cache.tail, TAIL),
+            mask=live & (rest < cache.tail),
+        )
