@@ -70,8 +70,8 @@ def sparse_prefill() -> Iterator[Result]:
 def sparse_decode() -> Iterator[Result]:
     for batch, attention, indexer in [(1, 7.1e-6, 10.2e-6), (32, 53.9e-6, 178e-6)]:
         work = f"decode at 65,536, batch {batch}"
-        yield Result(f"M3 attention, {work}", *_sparse(1, 65536, batch), attention, quoted={"best peer": attention})
-        yield Result(f"M3 indexer, {work}", *_indexer(1, 65536, batch), indexer, quoted={"best peer": indexer})
+        yield Result(f"M3 attention, {work}", *_sparse(1, 65536, batch), attention, quoted={"vLLM 0.36": attention})
+        yield Result(f"M3 indexer, {work}", *_indexer(1, 65536, batch), indexer, quoted={"FlashInfer 0.7.8": indexer})
 
 
 def dense() -> Iterator[Result]:

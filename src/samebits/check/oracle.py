@@ -1,6 +1,7 @@
 """The distance from transformers. Equal bits on two paths say nothing about whether both are right."""
 
 import copy
+import inspect
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -75,9 +76,12 @@ def oracle_scores(oracle: Any, sequence: Sequence[int]) -> Tensor:
 def _oracle_decode(oracle: Any, sequence: Sequence[int], tokens: int) -> Tensor:
     """The log-probs of the last `tokens`, one step at a time from a KV cache."""
     ids, cache, first, logits = torch.tensor([sequence], device=oracle.device), None, 0, []
+    name = (
+        "cache" if "cache" in inspect.signature(oracle.forward).parameters else "past_key_values"
+    )  # renamed after 5.17
     for stop in range(len(sequence) - tokens, len(sequence)):
-        output = oracle(ids[:, first:stop], past_key_values=cache, use_cache=True, logits_to_keep=1)
-        cache, first = output.past_key_values, stop
+        output = oracle(ids[:, first:stop], **{name: cache}, use_cache=True, logits_to_keep=1)
+        cache, first = output[name], stop
         logits.append(output.logits)
     return _picked(torch.cat(logits, 1), ids[:, -tokens:])
 

@@ -21,17 +21,18 @@ _GATHERED_KEYS = 1 << 16
 
 
 def matmul(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T`, `ROWS` rows at a time."""
+    """`x @ weight.T`, 16 rows at a time in fp32, and 32 in half precision."""
     rows, outputs = x.shape[0], weight.shape[0]
     if outputs % COLUMNS:
         whole = outputs - outputs % COLUMNS
         tail = matmul(x, F.pad(weight[whole:], (0, 0, 0, -outputs % COLUMNS)))[:, : outputs - whole]
         return torch.cat([matmul(x, weight[:whole]), tail], 1)
-    tiles = -(-rows // ROWS)
-    padded = x.new_zeros(tiles * ROWS, x.shape[1])
+    height = 64 // x.itemsize
+    tiles = -(-rows // height)
+    padded = x.new_zeros(tiles * height, x.shape[1])
     padded[:rows] = x
     # With the weight on the left, the library does not repack it for each tile.
-    products = [torch.mm(weight, tile.T).T for tile in padded.split(ROWS)]
+    products = [torch.mm(weight, tile.T).T for tile in padded.split(height)]
     return products[0][:rows].contiguous() if tiles == 1 else torch.cat(products)[:rows]
 
 

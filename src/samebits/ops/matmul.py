@@ -9,7 +9,7 @@ from torch import Tensor
 from samebits.ops import fixed
 from samebits.ops.backend import require, with_kernel
 
-_WIDENED_ROWS = 1024
+_WIDENED_ROWS = 4096
 
 
 class Gate(NamedTuple):
