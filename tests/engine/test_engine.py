@@ -1,5 +1,7 @@
 import asyncio
 import contextlib
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -154,6 +156,19 @@ def test_closing_a_stream_frees_its_pages(engine):
     asyncio.run(run())
     wait_until_idle(engine)
     assert engine.stats.steps < 3000
+
+
+def test_a_program_that_leaves_a_stream_open_ends():
+    program = """
+import asyncio, atexit, samebits
+atexit.register(lambda: print(engine.stats.steps, engine.stats.running))
+engine = samebits.Engine(samebits.load("tiny-llama", device="cpu"))
+stream = engine.stream([1], samebits.Sampling(max_tokens=8000, ignore_eos=True))
+asyncio.new_event_loop().run_until_complete(anext(stream))
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
+    steps, running = map(int, result.stdout.split())
+    assert (steps < 4000, running, result.stderr) == (True, 0, b"")
 
 
 def test_abort_returns_what_was_sampled(engine):

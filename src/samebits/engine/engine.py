@@ -6,7 +6,6 @@ import secrets
 import threading
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 
 from samebits.chat.prompt import Prompt, Tools, encode
+from samebits.engine.background import keep_stepping
 from samebits.engine.forward import Forward
 from samebits.engine.pool import Pool
 from samebits.engine.progress import Tally
@@ -71,7 +71,7 @@ class Engine:
         # Any thread may leave an order for the scheduler, which belongs to whoever holds the lock.
         self._orders: deque[Callable[[], None]] = deque()
         self._lock = threading.Lock()
-        self._background = ThreadPoolExecutor(1, "samebits")
+        self._stepping = threading.Lock()  # held while a background thread runs
 
     def generate(
         self,
@@ -128,7 +128,7 @@ class Engine:
 
         requests = self._requests(prompt, sampling or Sampling(), "the prompt", tools, chat_template_kwargs, deliver)
         self._orders.append(partial(self._scheduler.add, requests))
-        self._background.submit(self._drain)
+        self._wake()
         try:
             unfinished = len(requests)
             while unfinished:
@@ -202,14 +202,13 @@ class Engine:
     def _abort(self, requests: Iterable[Request]) -> None:
         if unfinished := [request for request in requests if request.outcome is None]:
             self._orders.append(partial(self._scheduler.abort, unfinished))
-            with contextlib.suppress(RuntimeError):  # the program is ending
-                self._background.submit(self._drain)
+            self._wake()
 
-    def _drain(self) -> None:
-        """Run until idle, or until the program ends."""
-        scheduler = self._scheduler
-        while threading.main_thread().is_alive() and (self._orders or scheduler.running or scheduler.waiting):
-            self._step()
+    def _wake(self) -> None:
+        keep_stepping(self._stepping, self._busy, self._step, self.abort)
+
+    def _busy(self) -> bool:
+        return bool(self._orders or self._scheduler.running or self._scheduler.waiting)
 
     def _step(self) -> None:
         """Run one step, unless another thread is doing so."""

@@ -36,12 +36,6 @@ SEGMENT = 2048
 KEYS = 64  # in a tile; the online softmax rescales between tiles, so this sets bits
 
 
-class Tiles(NamedTuple):
-    heads: int
-    warps: int
-    stages: int
-
-
 class Listing(NamedTuple):
     at: Places
     picks: Tensor  # if `picked`
@@ -87,7 +81,6 @@ def attention(
     keys: Sequence[Keys],
     scale: float,
     sink: Tensor | None,
-    tiles: Tiles | None = None,
 ) -> Tensor:
     q, (rows, heads, width), sink = half_precision(q, strided), q.shape, None if sink is None else aligned(sink)
     limits.check_latent(width, keys[0].cache.format if isinstance(keys[0].cache, Packed) else None)
@@ -99,10 +92,10 @@ def attention(
     queries, strides = (q, q_tail if tail else None), (*q.stride()[:2], *q_tail.stride()[:2])
     window = cdiv(keys[0].most, KEYS) * KEYS if len(keys) == 2 else 0
     length = window + cdiv(max(1, keys[-1].most), KEYS) * KEYS
-    fused, parts, out = tiles is None and _fused(q, caches[0]), cdiv(length, SEGMENT), q.new_empty(q.shape)
-    tiles = tiles or Tiles(16 if rows <= 8 or heads <= 16 else 64, 4, 5 if chip().wgmma else 2)
-    shapes, groups = {"WINDOW": window, "HEADS": heads}, cdiv(heads, tiles.heads)
-    tiling = {"ROWS": tiles.heads, "KEYS": KEYS, "PIECE": min(64, group or width), "warps": tiles.warps}
+    fused, parts, out = _fused(q, caches[0]), cdiv(length, SEGMENT), q.new_empty(q.shape)
+    height, stages = 16 if rows <= 8 or heads <= 16 else 64, 5 if chip().wgmma else 2
+    shapes, groups = {"WINDOW": window, "HEADS": heads}, cdiv(heads, height)
+    tiling = {"ROWS": height, "KEYS": KEYS, "PIECE": min(64, group or width), "stages": stages}
 
     step = max(1, min(rows, (1 << 28) // (length * (8 if fused else heads))))  # 1 GiB of scores, or 128 MiB of lists
     partials, sums = scratch(q[:step], parts) if parts > 1 else (out[:step], None)
@@ -139,7 +132,6 @@ def attention(
                 *(*queries, *caches, *lists, scores, low, length),
                 STRIDES=strides,
                 TAIL=max(16, power_of_2(tail)),
-                stages=tiles.stages,
                 **shapes,
                 **tiling,
             )
@@ -149,7 +141,6 @@ def attention(
                 *(scores, *caches, *lists, *results),
                 SEGMENT=SEGMENT,
                 WIDTH=width,
-                stages=tiles.stages,
                 **shapes,
                 **tiling,
             )
