@@ -23,7 +23,7 @@ from samebits.engine.sampling import Sampling
 from samebits.engine.scheduler import Scheduler
 from samebits.engine.sizing import Sizing
 from samebits.layers.batch import page_size
-from samebits.models.model import Model, batch_tokens
+from samebits.models.model import Model, batch_tokens, check_count
 from samebits.ops.backend import exact_settings
 
 
@@ -59,9 +59,7 @@ class Engine:
         graphs: bool = True,
     ) -> None:
         device, rows = model.device, batch_tokens(max_batch_tokens, model.device, "max_batch_tokens")
-        most = Sizing(
-            model.states, page_size(model.states, device), batch_tokens(max_running, device, "max_running"), rows
-        )
+        most = Sizing(model.states, page_size(model.states, device), check_count(max_running, "max_running"), rows)
         sizing, tokens = most.choose(cache_tokens, memory_share, model.max_length, device)
         self.model = model
         self._pool = Pool(sizing, tokens, device, prefix_cache)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from samebits.layers.batch import SMALL_PAGE, State, Window
+from samebits.models.model import check_count
 
 CPU_BYTES = 1 << 30
 
@@ -40,8 +41,7 @@ class Sizing:
         """`wanted` tokens, if they fit; otherwise what the budget holds, up to a batch of the longest sequences."""
         if not 0 < share <= 1:
             raise ValueError(f"memory_share must be above 0 and at most 1, not {share!r}")
-        if wanted is not None and (not isinstance(wanted, int) or wanted < 1):
-            raise ValueError(f"cache_tokens must be a positive integer, not {wanted!r}")
+        wanted = None if wanted is None else check_count(wanted, "cache_tokens")
         free = _free_bytes(device)
         sizing, tokens = self.within(CPU_BYTES if device.type == "cpu" else share * free, wanted, max_length)
         if not tokens:

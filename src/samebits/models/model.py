@@ -149,9 +149,13 @@ def batch_tokens(given: int | None, device: torch.device, what: str) -> int:
     """The most rows in one forward pass."""
     if given is None:
         return 1024 if device.type == "cpu" else 8192
-    if not isinstance(given, int) or given < 1:
-        raise ValueError(f"{what} must be a positive integer, not {given!r}")
-    return given
+    return check_count(given, what)
+
+
+def check_count(value: Any, what: str) -> int:
+    if not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(f"{what} must be a positive integer, not {value!r}")
+    return int(value)
 
 
 def _packs(rows: Sequence[int], size: int) -> Iterator[list[int]]:
