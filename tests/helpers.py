@@ -38,6 +38,12 @@ def assert_same_bits_in_any_batch(op, *rows, sizes=(1, 3, 16, 17, 64, 255)):
             assert_same_bits(op(*(tensor[some] for tensor in rows)), whole[some])
 
 
+def defined(scores, lengths):
+    return scores.where(
+        torch.arange(scores.shape[-1], device=scores.device) < lengths.view(-1, *[1] * (scores.ndim - 1)), 0
+    )
+
+
 def packed(x, format):
     return x if format is None else ops.pack(x, format)
 

@@ -2,15 +2,9 @@ import pytest
 import torch
 
 from samebits import ops
-from tests.helpers import Paged, assert_near, assert_same_bits, packed, threads
+from tests.helpers import Paged, assert_near, assert_same_bits, defined, packed, threads
 
 FP8, MXFP4 = ops.Format("e4m3", 128), ops.Format("e2m1", 32, "e8m0")
-
-
-def defined(scores, lengths):
-    return scores.where(
-        torch.arange(scores.shape[-1], device=scores.device) < lengths.view(-1, *[1] * (scores.ndim - 1)), 0
-    )
 
 
 @pytest.mark.parametrize(("heads", "every", "layout"), [(3, 1, None), (32, 1, FP8), (16, 4, MXFP4), (16, 4, FP8)])

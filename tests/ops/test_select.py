@@ -3,11 +3,7 @@ import torch
 
 from samebits import ops
 from samebits.ops import select
-from tests.helpers import Paged, assert_near, assert_same_bits, threads
-
-
-def defined(scores, lengths):
-    return scores.where(torch.arange(scores.shape[2], device=scores.device) < lengths[:, None, None], 0)
+from tests.helpers import Paged, assert_near, assert_same_bits, defined, threads
 
 
 @pytest.mark.parametrize("local", [0, 2])

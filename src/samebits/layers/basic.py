@@ -18,9 +18,6 @@ class Embedding(Op):
         super().__init__(name)
         self.weight = frozen(tokens, width, dtype=dtype)
 
-    def slots(self, packing: Packing) -> dict[str, Slot]:
-        return self.own_slots(self.name)
-
     def forward(self, token_ids: Tensor) -> Tensor:
         return F.embedding(token_ids, self.weight)
 
@@ -33,9 +30,6 @@ class Norm(Op):
         self.weight = frozen(width, dtype=torch.float32)
         self.bias = frozen(width, dtype=torch.float32) if bias else None
         self.eps, self.offset = eps, offset
-
-    def slots(self, packing: Packing) -> dict[str, Slot]:
-        return self.own_slots(self.name)
 
     def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         return ops.add_norm(x, residual, self.weight, self.eps, self.offset)

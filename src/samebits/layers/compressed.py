@@ -43,9 +43,6 @@ class Compressor(Op):
         self.position_bias = frozen(ratio, self.columns, dtype=torch.float32)
         self.norm = Norm(f"{name}.kv_norm", width, eps)
 
-    def slots(self, packing: Packing) -> dict[str, Slot]:
-        return self.own_slots(self.name)
-
     def pool(self, batch: Batch) -> Tensor:
         state, paging = batch.find(self.state)
         assert isinstance(state, Tensor)

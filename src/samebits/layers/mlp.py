@@ -47,7 +47,7 @@ class Router(Op):
         limits.check_row(self.weight.shape[1])
 
     def slots(self, packing: Packing) -> dict[str, Slot]:
-        slots = self.own_slots(self.name)
+        slots = super().slots(packing)
         if self.tid2eid is not None:
             slots[f"{self.name}.tid2eid"] = replace(Slot.whole(self.tid2eid), below=len(self.weight))
         return slots

@@ -44,10 +44,7 @@ class Op(nn.Module):
 
     def slots(self, packing: Packing) -> dict[str, Slot]:
         """By their names in transformers. Submodules list their own."""
-        return {}
-
-    def own_slots(self, scope: str) -> dict[str, Slot]:
-        return {f"{scope}.{name}": Slot.whole(weight) for name, weight in self.named_parameters(recurse=False)}
+        return {f"{self.name}.{name}": Slot.whole(weight) for name, weight in self.named_parameters(recurse=False)}
 
     def check_gpu(self) -> None:
         """Refuse shapes that the kernels cannot take."""
