@@ -47,7 +47,10 @@ def _load(source: str | Path, model: Model, dtype: torch.dtype) -> Any:
         config = transformers.AutoConfig.for_model(**options)
         vision = hasattr(config, "vision_config")
         loader = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
-        oracle = loader.from_pretrained(files.folder, config=config, dtype=dtype, use_safetensors=True).to(model.device)
+        oracle = loader.from_pretrained(
+            files.folder, config=config, dtype=dtype, use_safetensors=True, trust_remote_code=False
+        )
+        oracle = oracle.to(model.device)
         # transformers 5.17 keeps DeepSeek-V4's norms in fp32, and then cannot run it in half precision.
         for name, weight in oracle.named_parameters():
             if config.model_type == "deepseek_v4" and ("norm" in name or "compressor" in name or "sinks" in name):
@@ -76,9 +79,8 @@ def oracle_scores(oracle: Any, sequence: Sequence[int]) -> Tensor:
 def _oracle_decode(oracle: Any, sequence: Sequence[int], tokens: int) -> Tensor:
     """The log-probs of the last `tokens`, one step at a time from a KV cache."""
     ids, cache, first, logits = torch.tensor([sequence], device=oracle.device), None, 0, []
-    name = (
-        "cache" if "cache" in inspect.signature(oracle.forward).parameters else "past_key_values"
-    )  # renamed after 5.17
+    # The argument was renamed after transformers 5.17.
+    name = "cache" if "cache" in inspect.signature(oracle.forward).parameters else "past_key_values"
     for stop in range(len(sequence) - tokens, len(sequence)):
         output = oracle(ids[:, first:stop], **{name: cache}, use_cache=True, logits_to_keep=1)
         cache, first = output[name], stop
