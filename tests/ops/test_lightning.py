@@ -28,7 +28,8 @@ def test_token_scores_match_float64(body, heads, every, layout):
 
 
 @pytest.mark.parametrize(
-    ("heads", "every", "layout"), [(32, 1, None), (32, 1, FP8), (64, 4, MXFP4), (64, 4, None), (3, 1, FP8)]
+    ("heads", "every", "layout"),
+    [(32, 1, None), (32, 1, FP8), (64, 4, MXFP4), (64, 4, FP8), (32, 1, MXFP4), (64, 4, None), (3, 1, FP8)],
 )
 def test_token_scores_give_the_same_bits_in_any_batch(body, heads, every, layout):
     paged = Paged(body, [900, 1, 63, 257])
