@@ -6,6 +6,7 @@ kernels, which run on GPU tensors.
 
 from samebits.ops.attend import attention, block_sparse_attention
 from samebits.ops.compressor import compress
+from samebits.ops.exact import ExactSum
 from samebits.ops.formats import Format, Packed, pack, unpack
 from samebits.ops.gumbel import Filters, sample
 from samebits.ops.hyper import Hyper, hyper_read, hyper_write
@@ -22,6 +23,7 @@ from samebits.ops.select import topk
 from samebits.ops.softmax import linear_logprobs, logprobs
 
 __all__ = [
+    "ExactSum",
     "Filters",
     "Format",
     "Gate",

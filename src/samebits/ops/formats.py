@@ -23,13 +23,17 @@ class Format(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """Stands for a tensor of `shape` and `dtype`. Its three planes are stored apart, so that each stays aligned."""
+    """Stands for a tensor of `shape` and `dtype`. Its three planes are stored apart, so that each stays aligned.
+
+    Gradients pass straight through the rounding, by way of `link`: a tensor of that shape whose values mean nothing.
+    """
 
     format: Format
     dtype: torch.dtype
     codes: Tensor  # uint8
     scales: Tensor | None
     plain: Tensor | None
+    link: Tensor | None = None
 
     @classmethod
     def empty(cls, shape: tuple[int, ...], format: Format, dtype: torch.dtype, device: torch.device | str) -> "Packed":
@@ -47,6 +51,7 @@ class Packed:
             plane(rounded // (2 if format.codes == "e2m1" else 1), torch.uint8),
             plane(rounded // format.group, scale_dtype) if format.group else None,
             plane(format.plain, dtype) if format.plain else None,
+            stand_in(shape, dtype, device) if torch.is_grad_enabled() else None,
         )
 
     @property
@@ -58,12 +63,17 @@ class Packed:
         return len(self.codes)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Packed":
-        """The rows that `function`, which must leave the last dimension alone, picks from each plane."""
+        """The rows that `function`, which must leave the last dimension alone, picks from each plane, with no link."""
         scales, plain = (None if plane is None else function(plane) for plane in (self.scales, self.plain))
-        return replace(self, codes=function(self.codes), scales=scales, plain=plain)
+        return replace(self, codes=function(self.codes), scales=scales, plain=plain, link=None)
 
 
 Rows = Tensor | Packed
+
+
+def stand_in(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """A tensor that takes no memory, and is no view."""
+    return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
 
 
 def planes(rows: Rows) -> list[Tensor]:
@@ -72,7 +82,7 @@ def planes(rows: Rows) -> list[Tensor]:
 
 def pack(x: Tensor, format: Format) -> Packed:
     """Round `x` along its last dimension. `norm_rope_store` does the same on a GPU, in its own launch."""
-    packed = Packed.empty(x.shape, format, x.dtype, x.device)
+    packed, source, x = Packed.empty(x.shape, format, x.dtype, x.device), x, x.detach()
     values = x[..., : x.shape[-1] - format.plain].float()
     most, least = (FP8_MAX, FP8_LEAST) if format.codes == "e4m3" else (FP4_MAX, FP4_LEAST)
     if packed.scales is not None:
@@ -91,7 +101,7 @@ def pack(x: Tensor, format: Format) -> Packed:
         packed.codes.copy_(codes[..., ::2] | codes[..., 1::2] << 4)
     if packed.plain is not None:
         packed.plain.copy_(x[..., -format.plain :])
-    return packed
+    return replace(packed, link=source) if source.requires_grad else packed
 
 
 def decode(codes: Tensor, kind: str) -> Tensor:

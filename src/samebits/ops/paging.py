@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,10 +13,32 @@ from torch import Tensor
 
 from samebits.ops.backend import require, runs_kernels
 
+SPAN = 512
+
 
 def page_size(device: torch.device) -> int:
     """Tokens in a page. The kernels read a page as one tile; on CPU a small page gives finer prefix hits."""
     return 128 if runs_kernels(device) else 16
+
+
+class Spans(NamedTuple):
+    """Runs of rows. In a sum over rows, each run is added up in fp32, in order, and is one term of an `ExactSum`."""
+
+    cuts: list[int]  # the first row of each, then the end
+    bounds: Tensor  # the same on the device, as int32
+
+    @classmethod
+    def build(cls, ranges: Sequence[range], span: int, device: torch.device) -> "Spans":
+        """For sequences with rows at these positions, the aligned blocks of `span` positions."""
+        cuts = [0]
+        for each in ranges:
+            shift = cuts[-1] - each.start
+            cuts += [shift + end for end in (*range(each.start // span * span + span, each.stop, span), each.stop)]
+        return cls(cuts, upload([np.array(cuts, np.int32)], device)[0])
+
+    @property
+    def rows(self) -> list[range]:
+        return [range(*ends) for ends in pairwise(self.cuts)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,20 +55,28 @@ class Paging:
     table: Tensor  # [sequences, pages]
     page_size: int
     longest: int  # above every position; it sizes grids and scratch, and never changes a value
+    ranges: Sequence[range] = ()  # each sequence's positions, on the host, which backward passes need
+    span: int = SPAN  # gradients keep their bits if sequences are only cut at multiples of this
 
     @classmethod
     def build(
-        cls, spans: Sequence[range], pages: Sequence[Sequence[int]], page_size: int, device: torch.device | str
+        cls,
+        ranges: Sequence[range],
+        pages: Sequence[Sequence[int]],
+        page_size: int,
+        device: torch.device | str,
+        span: int = SPAN,
     ) -> "Paging":
-        """Sequence `s` has rows for the positions `spans[s]`, and its keys are in `pages[s]`."""
+        """Sequence `s` has rows for the positions `ranges[s]`, and its keys are in `pages[s]`."""
         require(
-            all(span and span.stop <= len(held) * page_size for span, held in zip(spans, pages, strict=True)),
+            all(each and each.stop <= len(held) * page_size for each, held in zip(ranges, pages, strict=True)),
             "each sequence needs at least one row, and pages up to its last position",
         )
-        longest = max((span.stop for span in spans), default=1)
-        arrays = [*row_arrays(spans), page_table(pages, -(-longest // page_size))]
+        require(span > 0 and span % 128 == 0, "span must be a positive multiple of 128")
+        longest = max((each.stop for each in ranges), default=1)
+        arrays = [*row_arrays(ranges), page_table(pages, -(-longest // page_size))]
         positions, sequences, starts, table = upload(arrays, torch.device(device))
-        return cls(positions, sequences, starts, table, page_size, longest)
+        return cls(positions, sequences, starts, table, page_size, longest, tuple(ranges), span)
 
     @property
     def one_row_each(self) -> bool:
@@ -57,7 +87,12 @@ class Paging:
         if len(rows) == len(self.positions):
             return self
         some, starts = slice(rows.start, rows.stop), (self.starts - rows.start).clamp(0, len(rows))
-        return replace(self, positions=self.positions[some], sequences=self.sequences[some], starts=starts)
+        return replace(self, positions=self.positions[some], sequences=self.sequences[some], starts=starts, ranges=())
+
+    @cached_property
+    def spans(self) -> Spans:
+        require(len(self.ranges) == len(self.table), "gradients need a Paging that comes from Paging.build")
+        return Spans.build(self.ranges, self.span, self.positions.device)
 
     @cached_property
     def row_slots(self) -> Tensor:
@@ -68,11 +103,11 @@ class Paging:
         return self.table[sequences, positions // self.page_size].long() * self.page_size + positions % self.page_size
 
 
-def row_arrays(spans: Sequence[range]) -> list[NDArray[np.int32]]:
+def row_arrays(ranges: Sequence[range]) -> list[NDArray[np.int32]]:
     """`Paging.positions`, `sequences` and `starts`, on the host."""
-    starts = np.array([0, *accumulate(map(len, spans))], np.int32)
-    sequences = np.repeat(np.arange(len(spans), dtype=np.int32), starts[1:] - starts[:-1])
-    shifts = np.array([span.start for span in spans], np.int32) - starts[:-1]
+    starts = np.array([0, *accumulate(map(len, ranges))], np.int32)
+    sequences = np.repeat(np.arange(len(ranges), dtype=np.int32), starts[1:] - starts[:-1])
+    shifts = np.array([each.start for each in ranges], np.int32) - starts[:-1]
     return [np.arange(starts[-1], dtype=np.int32) + shifts[sequences], sequences, starts]
 
 

@@ -1,0 +1,111 @@
+"""Sums whose bits do not depend on the order or the grouping of their terms.
+
+The exponents of fp32 are cut into fixed *bins* of 32 bits, so a term is exactly two integer digits in adjacent bins.
+Each element of a sum keeps the bin of its largest term, its *top*, and one integer *limb* for that bin and for the one
+below. Lower digits are dropped, and no limb carries into another, so a limb is always the sum of the same digits.
+This is binned summation (Demmel and Nguyen), with a top for each element: no bound on the terms is needed beforehand.
+
+What is dropped of a term is under 2^-32 of the element's largest. An element takes 2^27 terms.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from samebits.ops.backend import require, with_kernel
+
+TOP_BITS, SPOILED = 4, 15  # the top after a term that is not finite
+UNIT = -150  # the exponent of bin 0's last bit
+_BLOCK = 1 << 17  # terms at a time on CPU, which then stay in its cache
+
+Limbs = tuple[Tensor, Tensor, Tensor]  # top, high, low
+
+
+class ExactSum(NamedTuple):
+    """A running sum of fp32 tensors, in 16 bytes an element. All zeros is the empty sum."""
+
+    high: Tensor  # int64: the upper limb, with the top in its last 4 bits
+    low: Tensor  # int64
+
+    @classmethod
+    def zeros(cls, shape: Sequence[int], device: torch.device | str) -> "ExactSum":
+        return cls(*(torch.zeros(tuple(shape), dtype=torch.int64, device=device) for _ in cls._fields))
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.high.shape
+
+    def at(self, index: Any) -> "ExactSum":
+        """Some elements. As with a tensor, integers and slices give a view."""
+        return ExactSum(self.high[index], self.low[index])
+
+    def add(self, terms: Tensor) -> None:
+        """Add each of `terms [count, *shape]`. The sum must be contiguous."""
+        require(terms.shape[1:] == self.shape, "terms must be [count, *shape of the sum]")
+        if terms.numel():
+            _add(terms.reshape(len(terms), -1), ExactSum(self.high.view(-1), self.low.view(-1)))
+
+    def add_at(self, index: Any, terms: Tensor) -> None:
+        """`add` to the elements that `index` picks, none of them twice."""
+        some = ExactSum(*(words.contiguous() for words in self.at(index)))
+        some.add(terms)
+        self.high[index], self.low[index] = some
+
+    def merge(self, other: "ExactSum") -> None:
+        """Add all the terms that `other` has had."""
+        _deposit(self, _limbs(other))
+
+    def value(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """NaN where a term was not finite."""
+        return _value(self.high.contiguous(), self.low.contiguous(), dtype)
+
+
+def exact_total(terms: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The sum along the first dimension."""
+    total = ExactSum.zeros(terms.shape[1:], terms.device)
+    total.add(terms)
+    return total.value(dtype)
+
+
+def _limbs(total: ExactSum) -> Limbs:
+    return total.high & SPOILED, total.high >> TOP_BITS, total.low
+
+
+def _power_of_2(exponent: Tensor) -> Tensor:
+    return ((exponent + 1023) << 52).view(torch.float64)
+
+
+def _deposit(total: ExactSum, limbs: Limbs) -> None:
+    sides = _limbs(total), limbs
+    top = torch.maximum(sides[0][0], sides[1][0])
+    level = [own == top for own, _, _ in sides]
+    high = sides[0][1] * level[0] + sides[1][1] * level[1]
+    low = [torch.where(same, low, high * (own + 1 == top)) for same, (own, high, low) in zip(level, sides, strict=True)]
+    torch.add(*low, out=total.low)
+    torch.bitwise_or(high << TOP_BITS, top, out=total.high)
+
+
+@with_kernel("exact.add")
+def _add(terms: Tensor, total: ExactSum) -> None:
+    """Digits are whole numbers, and few enough that float64 adds them without rounding."""
+    for some in terms.split(_BLOCK):
+        step = max(1, 4 * _BLOCK // max(4, len(some)))
+        for first in range(0, some.shape[1], step):
+            block = some[:, first : first + step].float()
+            exponent = (block.view(torch.int32) & 0x7FFFFFFF).amax(0).long() >> 23
+            top = ((exponent + 23) >> 5).masked_fill_(exponent == 255, SPOILED)
+            scaled = block.double().mul_(_power_of_2(-UNIT - 32 * top))
+            high = scaled.trunc()
+            low = scaled.sub_(high).mul_(2.0**32).trunc_()
+            digits = (each.sum(0).nan_to_num_(0, 0, 0).long() for each in (high, low))
+            _deposit(total.at(slice(first, first + step)), (top, next(digits), next(digits)))
+
+
+@with_kernel("exact.value")
+def _value(words: Tensor, low: Tensor, dtype: torch.dtype) -> Tensor:
+    top, high, _ = _limbs(ExactSum(words, low))
+    value = (high.double() + low.double() * 2.0**-32) * _power_of_2(UNIT + 32 * top)
+    value = value.masked_fill(top == SPOILED, torch.nan)
+    return value if dtype == torch.float64 else value.float().to(dtype)
