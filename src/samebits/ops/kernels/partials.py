@@ -80,14 +80,14 @@ def finish(top: tl.tensor, mass: tl.tensor, out: tl.tensor, DTYPE: tl.constexpr)
     return (out * (1.0 / mass)[:, None]).to(DTYPE), top + tl.log2(mass)
 
 
-def merge(partials: Tensor, sums: Tensor, out: Tensor, group: int) -> None:
-    """Fill `out [rows, heads, width]` from the first rows of the scratch."""
+def merge(partials: Tensor, sums: Tensor, out: Tensor, group: int, lse: Tensor | None = None) -> None:
+    """Fill `out [rows, heads, width]`, and fp32 `lse [rows, heads]` in base 2, from the first rows of the scratch."""
     count, parts = out.shape[0] * out.shape[1], partials.shape[1] // out.shape[1]
     rows = 1 if count <= 256 else min(8, max(1, 1024 // out.shape[2]))
     launch(
         _merge,
         (cdiv(count, rows),),
-        *(partials, sums, out, count, parts),
+        *(partials, sums, out, lse, count, parts),
         GROUP=group,
         WIDTH=out.shape[2],
         ROWS=rows,
@@ -101,6 +101,7 @@ def _merge(
     partials: tl.tensor,
     sums: tl.tensor,
     out: tl.tensor,
+    lse: tl.tensor,
     count: tl.tensor,
     parts: tl.tensor,
     GROUP: tl.constexpr,
@@ -134,3 +135,5 @@ def _merge(
             mass += weight
             total = tl.fma(loaded[i].to(tl.float32), weight, total)
     tl.store(out + rows * WIDTH + channels, total * (1.0 / mass), mask=rows < count)
+    if lse is not None:
+        tl.store(lse + rows, top + tl.log2(mass), mask=rows < count)
