@@ -17,16 +17,22 @@ def block_scores(q: Rows, k: Rows, paging: Paging, block: int, local: int) -> tu
 
     The `local` blocks that end with the query's own score infinity. Returns fp32 scores `[rows, heads, blocks]` and
     int32 `[rows]`, the number of blocks that each row sees: `topk`'s arguments. Scores past those are undefined.
+    They only select, and are not differentiable: `block_loss` trains the indexer.
     """
-    require(len(q.shape) == 3 and len(q) == len(paging.positions), "q must be [rows, heads, width]")
-    require(k.shape[::2] == (1, q.shape[2]) and k.dtype == q.dtype, "k must be [1, slots, width]")
-    formats = {getattr(operand, "format", None) for operand in (q, k)}
-    require(formats in ({None}, {Format("e4m3")}), "q and k must both be unpacked, or both FP8 without scales")
+    check_index(q, k, paging)
     require(block > 0 and local >= 0, "block must be positive, and local not negative")
     return _block_scores(paging.positions, q, k, paging, block, local)
 
 
+def check_index(q: Rows, k: Rows, paging: Paging) -> None:
+    require(len(q.shape) == 3 and len(q) == len(paging.positions), "q must be [rows, heads, width]")
+    require(k.shape[::2] == (1, q.shape[2]) and k.dtype == q.dtype, "k must be [1, slots, width]")
+    formats = {getattr(operand, "format", None) for operand in (q, k)}
+    require(formats in ({None}, {Format("e4m3")}), "q and k must both be unpacked, or both FP8 without scales")
+
+
 @with_kernel("index.block_scores")
+@torch.no_grad()
 def _block_scores(positions: Tensor, q: Rows, k: Rows, paging: Paging, block: int, local: int) -> tuple[Tensor, Tensor]:
     heads, blocks = q.shape[1], -(-paging.longest // block)
     wide = unpack(q, torch.float32)

@@ -13,7 +13,7 @@ from samebits.ops.formats import Rows
 from samebits.ops.kernels.formats import Stored, stored
 from samebits.ops.kernels.launch import aligned, begin, cdiv, half_precision, launch, power_of_2, program
 from samebits.ops.kernels.paged import Places, check_key_tile, key_tile, places, slot_of
-from samebits.ops.kernels.partials import absorb, empty, finish, merge, score_scale, scratch
+from samebits.ops.kernels.partials import LN_2, absorb, empty, finish, merge, score_scale, scratch
 from samebits.ops.paging import Paging
 
 UNUSED = tl.constexpr(2**31 - 1)  # the reach of a -1 pick
@@ -21,7 +21,7 @@ SHARE = 128  # sorted entries for each program
 FEW_ROWS = 64  # up to here, sorting costs more than it saves
 
 
-def attention(q: Tensor, k: Rows, v: Rows, picks: Tensor, paging: Paging, block: int) -> Tensor:
+def attention(q: Tensor, k: Rows, v: Rows, picks: Tensor, paging: Paging, block: int, lse: Tensor | None) -> Tensor:
     q, picks = half_precision(q), aligned(picks)
     group, width, count = q.shape[1] // len(k), q.shape[2], picks.shape[2]
     check_key_tile(paging, block, width)
@@ -49,7 +49,9 @@ def attention(q: Tensor, k: Rows, v: Rows, picks: Tensor, paging: Paging, block:
                 ROWS=max(64, power_of_2(group)),
                 **sizes,
             )
-        merge(partials, sums, out[rows], group)
+        merge(partials, sums, out[rows], group, None if lse is None else lse[rows])
+    if lse is not None:
+        lse.mul_(LN_2)
     return out
 
 

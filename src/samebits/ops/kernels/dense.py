@@ -18,7 +18,7 @@ from samebits.ops.kernels.paged import (
     query_tile,
     slot_of,
 )
-from samebits.ops.kernels.partials import absorb, empty, finish, merge, score_scale, scratch
+from samebits.ops.kernels.partials import LN_2, absorb, empty, finish, merge, score_scale, scratch
 from samebits.ops.paging import Paging
 
 SEGMENT = 2048
@@ -29,7 +29,7 @@ def keys_in_tile(width: int) -> int:
     return min(128, (16384 if chip().shared > 200_000 else 4096) // width)
 
 
-def attention(q: Tensor, k: Rows, v: Rows, paging: Paging, window: int | None) -> Tensor:
+def attention(q: Tensor, k: Rows, v: Rows, paging: Paging, window: int | None, lse: Tensor | None) -> Tensor:
     q = half_precision(q)
     group, width = q.shape[1] // len(k), q.shape[2]
     keys = keys_in_tile(width)
@@ -41,7 +41,7 @@ def attention(q: Tensor, k: Rows, v: Rows, paging: Paging, window: int | None) -
         parts = min(parts, cdiv(window + height, SEGMENT) + 1)
     out = torch.empty_like(q)
     # Merging a single partial changes no bit, so it can be written straight to the output.
-    partials, sums = scratch(q, parts) if parts > 1 else (out, None)
+    partials, sums = scratch(q, parts) if parts > 1 else (out, lse)
     for low in range(0, len(q), max(1, len(partials))):
         rows = range(low, min(low + len(partials), len(q)))
         programs = count_query_tiles(paging, rows, height // group) * len(k)
@@ -62,8 +62,11 @@ def attention(q: Tensor, k: Rows, v: Rows, paging: Paging, window: int | None) -
             warps=max(4, height // 16),
             stages=3 if isinstance(k, Tensor) else 2,
         )
-        if sums is not None:
-            merge(partials, sums, out[rows.start : rows.stop], group)
+        if sums is not None and parts > 1:
+            some = slice(rows.start, rows.stop)
+            merge(partials, sums, out[some], group, None if lse is None else lse[some])
+    if lse is not None:
+        lse.mul_(LN_2)
     return out
 
 

@@ -16,6 +16,7 @@ from samebits.ops.kernels.launch import begin, cdiv, launch, program
 
 SCRATCH_BYTES = 1 << 30
 LOG2_E = tl.constexpr(math.log2(math.e))
+LN_2 = math.log(2)
 
 
 def score_scale(width: int) -> float:
