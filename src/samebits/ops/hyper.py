@@ -1,26 +1,20 @@
 """DeepSeek-V4's hyper-connections: the residual is several streams, which each sublayer reads and writes by weight."""
 
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
-from samebits.ops import fixed
-from samebits.ops.backend import require, with_kernel
-from samebits.ops.norm import add_norm
+from samebits.ops import mixing
+from samebits.ops.backend import require
+from samebits.ops.exact import exact_total
+from samebits.ops.gradients import differentiating
+from samebits.ops.mixing import Hyper
+from samebits.ops.norm import gain_gradient
+from samebits.ops.outer import outer
 
-
-class Hyper(NamedTuple):
-    """fp32 weights for `n` streams. The rows of `fn` are `n` to read, then `n` to write and `n * n` to remix.
-
-    The one before the model's head only reads. `scale` has a value for each of these kinds.
-    """
-
-    fn: Tensor  # [coefficients, n * width]
-    base: Tensor  # [coefficients]
-    scale: Tensor
-    eps: float
-    iterations: int  # of Sinkhorn's normalisation
+__all__ = ["Hyper", "hyper_read", "hyper_write"]
 
 
 def hyper_read(streams: Tensor, hyper: Hyper, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -32,37 +26,68 @@ def hyper_read(streams: Tensor, hyper: Hyper, weight: Tensor, eps: float) -> tup
     n, (count, columns) = streams.shape[1], hyper.fn.shape
     require(count in (n, n * (n + 2)) and columns == n * len(weight), "fn must be [n or n * (n + 2), n * width]")
     require(hyper.base.shape == (count,) and len(hyper.scale) == (1 if count == n else 3), "base, scale must fit fn")
-    return _hyper_read(streams, hyper, weight, float(eps))
+    operands = streams, weight, hyper.fn, hyper.base, hyper.scale
+    if differentiating(*operands):
+        return _Read.apply(*operands, hyper.eps, hyper.iterations, float(eps))
+    return mixing.read(streams, hyper, weight, float(eps))[:2]
 
 
 def hyper_write(streams: Tensor, branch: Tensor, coefficients: Tensor) -> Tensor:
     """The streams remixed, plus their share of a sublayer's output `branch [rows, width]`: in fp32, rounded once."""
     require(streams.ndim == 3 and branch.shape == streams.shape[::2], "hyper_write takes streams [rows, n, width]")
     require(coefficients.shape == (len(streams), streams.shape[1] * (streams.shape[1] + 1)), "coefficients do not fit")
-    return _hyper_write(streams, branch, coefficients)
+    body = _Write.apply if differentiating(streams, branch, coefficients) else mixing.write
+    return body(streams, branch, coefficients)
 
 
-def _total(x: Tensor, dim: int) -> Tensor:
-    return sum(x.split(1, dim), torch.zeros(()))
+class _Read(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *operands: Any) -> tuple[Tensor, Tensor]:
+        streams, weight, *hyper, eps = operands
+        x, coefficients, products = mixing.read(streams, Hyper(*hyper), weight, eps)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(products, *operands[:5])
+        ctx.settings = operands[5:]
+        return x, coefficients
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dx: Tensor | None, d_coefficients: Tensor | None) -> tuple[Tensor | None, ...]:
+        (products, streams, weight, fn, base, scale), (floor, iterations, eps) = ctx.saved_tensors, ctx.settings
+        hyper, n, wanted = Hyper(fn, base, scale, floor, iterations), streams.shape[1], ctx.needs_input_grad
+        d_coefficients = d_coefficients if len(hyper.fn) > n else None
+        d_streams = d_weight = d_fn = d_base = d_scale = None
+        if dx is not None and wanted[1]:
+            ones = torch.ones_like(weight)
+            d_weight = gain_gradient(lambda rows: mixing.read(rows, hyper, ones, eps)[0], streams, dx, weight.dtype)
+        if (dx is not None or d_coefficients is not None) and (wanted[0] or any(wanted[2:])):
+            d_streams, terms = mixing.read_backward(
+                streams, hyper, weight, eps, products, dx, d_coefficients, wanted[0]
+            )
+            if wanted[2]:
+                d_fn = outer(terms[:, :1].to(streams.dtype), streams.flatten(1)[:, None], hyper.fn.dtype)[0]
+            if wanted[3]:
+                d_base = exact_total(terms[:, 1])
+            if wanted[4]:
+                d_scale = torch.stack(
+                    [exact_total(kind.flatten()) for kind in terms[:, 2].split(mixing.kinds(hyper, n), 1)]
+                )
+        return d_streams, d_weight, d_fn, d_base, d_scale, None, None, None
 
 
-@with_kernel("hyper.read")
-def _hyper_read(streams: Tensor, hyper: Hyper, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    n, wide = streams.shape[1], streams.float().contiguous()
-    sizes = torch.tensor([n, n, n * n][: len(hyper.scale)])
-    logits = fixed.matmul(wide.flatten(1), hyper.fn) * fixed.inverse_rms(wide.flatten(1), eps)
-    logits = logits * hyper.scale.repeat_interleave(sizes) + hyper.base
-    shares = fixed.sigmoid(logits[:, :n]) + hyper.eps
-    x, _ = add_norm(_total(wide * shares[..., None], 1)[:, 0].to(streams.dtype), None, weight, eps)
-    if len(hyper.fn) == n:
-        return x, logits[:, n:]
-    remix = logits[:, 2 * n :].unflatten(1, (n, n)).softmax(2) + hyper.eps
-    for step in range(2 * hyper.iterations - 1):
-        remix = remix / (_total(remix, 1 + step % 2) + hyper.eps)
-    return x, torch.cat([2 * fixed.sigmoid(logits[:, n : 2 * n]), remix.flatten(1)], 1)
+class _Write(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, streams: Tensor, branch: Tensor, coefficients: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(streams, branch, coefficients)
+        return mixing.write(streams, branch, coefficients)
 
-
-@with_kernel("hyper.write")
-def _hyper_write(streams: Tensor, branch: Tensor, coefficients: Tensor) -> Tensor:
-    shares = coefficients.unflatten(1, (-1, streams.shape[1]))[..., None]
-    return _total(shares * torch.cat([branch[:, None], streams], 1)[:, :, None], 1)[:, 0].to(streams.dtype)
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None
+        operands = ctx.saved_tensors
+        into = [x.new_empty(x.shape) if want else None for x, want in zip(operands, ctx.needs_input_grad, strict=True)]
+        mixing.write_backward(grad, *operands, *into)
+        return tuple(into)

@@ -1,15 +1,21 @@
 """The router of a mixture of experts."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from samebits.ops import fixed
 from samebits.ops.backend import require, with_kernel
+from samebits.ops.gradients import differentiating
+from samebits.ops.matmul import linear
+from samebits.ops.outer import outer
 from samebits.ops.select import topk
+
+TAIL = -17.0  # below this logit, softplus is exp to fp32's precision
 
 
 class Routing(NamedTuple):
@@ -39,13 +45,45 @@ def route(
     `bias [experts]` takes part in the choice but not in the weights. `given [rows, top_k]` replaces the choice; an
     expert that it repeats gets the added weights, and the spare slots go to others with weight 0. Returns int32 expert
     ids, ascending, and fp32 weights, both `[rows, top_k + shared]`.
+
+    The weights have gradients for `x` and `weight`. Those two products take operands that are rounded to `x`'s dtype.
     """
     require(x.ndim == weight.ndim == 2 and x.shape[1] == weight.shape[1], "route takes x [rows, K] and weight [E, K]")
     require(weight.dtype in (x.dtype, torch.float32), "the router's weight must be fp32 or in x's dtype")
     require(bias is None or bias.shape == weight.shape[:1], "bias must be [experts]")
     require(given is None or given.shape == (len(x), routing.top_k), "given must be [rows, top_k]")
     routing.check(len(weight))
-    return _route(x, weight, bias, routing, given)
+    if differentiating(x, weight):
+        return _Route.apply(x, weight, bias, routing, given)
+    return _route(x, weight, bias, routing, given)[:2]
+
+
+class _Route(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing, given: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        ids, weights, logits = _route(x, weight, bias, routing, given)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x if weight.requires_grad else None, weight, logits, ids, weights)
+        ctx.routing, ctx.dtype = routing, x.dtype
+        return ids, weights
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, _: None, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * 5
+        (x, weight, logits, ids, weights), routing, dx, d_weight = ctx.saved_tensors, ctx.routing, None, None
+        experts, share = len(weight), 1 / routing.scale if routing.normalize and routing.scale else 0.0
+        d_logits = grad.new_empty(len(grad), experts + -experts % 16, dtype=ctx.dtype)
+        _backward(logits, ids, weights, grad, routing, share, d_logits)
+        if ctx.needs_input_grad[0]:
+            padded = F.pad(weight, (0, 0, 0, -experts % 16)) if experts % 16 else weight
+            dx = linear(d_logits, d_logits.new_empty(padded.T.shape).copy_(padded.T))
+        if ctx.needs_input_grad[1]:
+            d_weight = outer(d_logits[:, None], x[:, None], weight.dtype)[0, :experts]
+        return dx, d_weight, None, None, None
 
 
 def _scores(logits: Tensor, scoring: str) -> Tensor:
@@ -58,8 +96,10 @@ def _scores(logits: Tensor, scoring: str) -> Tensor:
 @with_kernel("routing.route")
 def _route(
     x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing, given: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    scores = _scores(fixed.matmul(x.float(), weight.float()), routing.scoring)
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Also returns the logits, as `[rows, segments, experts]` to be added up."""
+    logits = fixed.matmul(x.float(), weight.float())
+    scores = _scores(logits, routing.scoring)
     ranking = scores if bias is None else scores + bias
     if given is not None:
         ranking = (given[..., None] == torch.arange(len(weight))).sum(1).float()
@@ -75,4 +115,25 @@ def _route(
     if routing.normalize:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
     shared = torch.arange(len(weight), len(weight) + routing.shared, dtype=torch.int32).expand(len(x), -1)
-    return torch.cat([ids, shared], 1), F.pad(weights * routing.scale, (0, routing.shared), value=1.0)
+    return torch.cat([ids, shared], 1), F.pad(weights * routing.scale, (0, routing.shared), value=1.0), logits[:, None]
+
+
+@with_kernel("routing.backward")
+def _backward(
+    logits: Tensor, ids: Tensor, weights: Tensor, grad: Tensor, routing: Routing, share: float, out: Tensor
+) -> None:
+    """Writes the logits' gradient to `out`, padded with zeros. `weights * share` is a score's part of the normaliser.
+
+    It goes by way of the log of each score, whose gradient follows from the weights alone, even with repeats.
+    """
+    logits, ids, weights, grad = logits[:, 0], *(each[:, : routing.top_k].contiguous() for each in (ids, weights, grad))
+    chosen = grad * weights
+    chosen -= weights * (chosen.sum(1, keepdim=True) * share)
+    d_logs, scores = torch.zeros_like(logits).scatter_(1, ids.long(), chosen), _scores(logits, routing.scoring)
+    if routing.scoring == "softmax":
+        d_logits = d_logs - scores * chosen.sum(1, keepdim=True)
+    elif routing.scoring == "sigmoid":
+        d_logits = d_logs * fixed.sigmoid(-logits)
+    else:
+        d_logits = d_logs * 0.5 * (fixed.sigmoid(logits) / (scores * scores)).masked_fill_(logits < TAIL, 1)
+    out.copy_(F.pad(d_logits, (0, out.shape[1] - logits.shape[1])))

@@ -6,13 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.ops import limits
-from samebits.ops.hyper import Hyper
 from samebits.ops.kernels.launch import aligned, begin, cdiv, launch, power_of_2, program
 from samebits.ops.kernels.norm import inverse_rms
 from samebits.ops.kernels.routing import segment_logits
+from samebits.ops.mixing import Hyper
 
 
-def read(streams: Tensor, hyper: Hyper, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def read(streams: Tensor, hyper: Hyper, weight: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     streams, (rows, n, width) = aligned(streams), streams.shape
     limits.check_streams(n)
     logits = segment_logits(streams.flatten(1), hyper.fn)
@@ -31,7 +31,7 @@ def read(streams: Tensor, hyper: Hyper, weight: Tensor, eps: float) -> tuple[Ten
         BLOCK=power_of_2(width),
         warps=min(8, max(1, power_of_2(width) // 1024)),
     )
-    return x, coefficients
+    return x, coefficients, logits
 
 
 def write(streams: Tensor, branch: Tensor, coefficients: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ def segment_logits(x: Tensor, weight: Tensor) -> Tensor:
 
 def route(
     x: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing, given: Tensor | None
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     logits, rows, experts = segment_logits(x, weight), len(x), len(weight)
     ids = x.new_empty(rows, routing.top_k + routing.shared, dtype=torch.int32)
     weights = torch.empty_like(ids, dtype=torch.float32)
@@ -59,7 +59,7 @@ def route(
         BLOCK=max(64, power_of_2(experts)),
         warps=1,
     )
-    return ids, weights
+    return ids, weights, logits
 
 
 @triton.jit(do_not_specialize=["M"])
