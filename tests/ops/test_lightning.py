@@ -65,3 +65,11 @@ def test_fp8_block_scores_match_their_unpacked_values_in_any_batch(body):
     for spans in [] if body.interpreted else paged.batchings():
         got = defined(*ops.block_scores(ops.pack(q[paged.rows(spans)], layout), k, paged.paging(spans), 128, 0))
         assert_same_bits(got, whole[paged.rows(spans), :, : got.shape[2]])
+
+
+def test_selection_records_no_graph(body):
+    paged = Paged(body, [20])
+    q, k, weights = body.randn(20, 2, 16), paged.cache(body.randn(20, 1, 16)), torch.randn(20, 2, device=body.device)
+    operands = q.requires_grad_(), weights.requires_grad_(), k.requires_grad_(), paged.paging(paged.whole())
+    assert not ops.token_scores(*operands)[0].requires_grad
+    assert ops.select_tokens(*operands, 4).shape == (20, 4)

@@ -2,97 +2,155 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from samebits.ops import fixed
 from samebits.ops.backend import require, with_kernel
-from samebits.ops.formats import Packed, Rows, take
-from samebits.ops.paging import Paging
+from samebits.ops.entries import Keys, Term, lists, padded_heads, product
+from samebits.ops.exact import ExactSum, exact_total
+from samebits.ops.gradients import differentiating, gradient_of, link
 
-_GATHERED_ELEMENTS = 1 << 22
+__all__ = ["Attended", "Keys", "token_sparse_attention"]
 
 
-class Keys(NamedTuple):
-    """A cache `[1, slots, width]` with an entry for each `every` positions, and which entries a query reads.
+class Attended(NamedTuple):
+    """What the backward pass needs of the forward."""
 
-    A query sees the entries whose positions are all at or before its own. It reads the last `window` of them, or its
-    `picks` (int32 `[rows, count]`, as `topk` returns them), or else all.
-    """
+    q: Tensor
+    q_rope: Tensor | None
+    out: Tensor
+    lse: Tensor
 
-    cache: Rows
-    paging: Paging
-    every: int = 1
-    window: int | None = None
-    picks: Tensor | None = None
 
-    @property
-    def most(self) -> int:
-        """The most entries that a query reads."""
-        if self.picks is not None:
-            return self.picks.shape[1]
-        return self.window or self.paging.longest // self.every
+@overload
+def token_sparse_attention(
+    q: Tensor,
+    keys: Sequence[Keys],
+    scale: float,
+    *,
+    q_rope: Tensor | None = None,
+    sink: Tensor | None = None,
+    return_lse: Literal[False] = False,
+) -> Tensor: ...
+
+
+@overload
+def token_sparse_attention(
+    q: Tensor,
+    keys: Sequence[Keys],
+    scale: float,
+    *,
+    q_rope: Tensor | None = None,
+    sink: Tensor | None = None,
+    return_lse: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
 
 
 def token_sparse_attention(
-    q: Tensor, keys: Sequence[Keys], scale: float, *, q_rope: Tensor | None = None, sink: Tensor | None = None
-) -> Tensor:
+    q: Tensor,
+    keys: Sequence[Keys],
+    scale: float,
+    *,
+    q_rope: Tensor | None = None,
+    sink: Tensor | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
     """One softmax over one `Keys`, or over a window and another. Returns `[rows, heads, width]`.
 
     `q [rows, heads, width]` meets the first channels of an entry, which are also its value; `q_rope` meets the rest.
-    Both may be strided views. `sink`, fp32 `[heads]`, is a logit that has no value.
+    Both may be strided views. `sink`, fp32 `[heads]`, is a logit that has no value. `return_lse` also gives the natural
+    log of the softmax's denominator, fp32 `[rows, heads]`, which is not differentiable.
     """
-    require(q.ndim == 3 and len(keys) in (1, 2), "token_sparse_attention takes q [rows, heads, width] and 1 or 2 Keys")
+    require(len(keys) in (1, 2), "token_sparse_attention takes 1 or 2 Keys")
     require(len(keys) == 1 or keys[0].window is not None, "the first of two Keys must be a window")
-    require(q_rope is None or (q_rope.shape[:-1], q_rope.dtype) == (q.shape[:-1], q.dtype), "q_rope must be like q")
+    for each in keys:
+        each.check(q, q_rope)
     require(sink is None or (sink.shape, sink.dtype) == (q.shape[1:2], torch.float32), "sink must be fp32 [heads]")
-    rest = 0 if q_rope is None else q_rope.shape[2]
-    for cache, paging, every, window, picks in keys:
-        fits = cache.shape[::2] == (1, q.shape[2] + rest) and cache.dtype == q.dtype
-        require(fits, "a cache must be [1, slots, width of q and q_rope], in q's dtype")
-        require(len(paging.positions) == len(q) and paging.page_size % every == 0, "paging must fit q and every")
-        require(window is None or (window > 0 and picks is None), "give a positive window, or picks, or neither")
-        require(
-            picks is None or (picks.shape[:-1], picks.dtype) == (q.shape[:1], torch.int32), "picks: int32 [rows, n]"
-        )
-        require(not (rest and isinstance(cache, Packed)) or cache.format.plain == rest, "q_rope's channels stay plain")
     require(len({getattr(each.cache, "format", None) for each in keys}) == 1, "the caches must have one format")
-    return _token_sparse_attention(q, q_rope, keys, float(scale), sink)
-
-
-def _listed(keys: Keys, rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`[rows, count, width]`, with zeros in unused places, and which places are used."""
-    seen = (keys.paging.positions[rows, None] + 1) // keys.every
-    if keys.picks is not None:
-        entries = F.pad(keys.picks[rows], (0, count - keys.picks.shape[1]), value=-1)
+    caches = [each.cache for each in keys]
+    if differentiating(q, q_rope, sink, *caches):
+        out, lse = _Attention.apply(tuple(keys), float(scale), q, q_rope, sink, *map(link, caches))
     else:
-        entries = torch.arange(count) + (0 if keys.window is None else (seen - keys.window).clamp(min=0))
-    used = (entries >= 0) & (entries < seen)
-    slots = keys.paging.slots(keys.paging.sequences[rows, None], entries.where(used, 0) * keys.every) // keys.every
-    return take(keys.cache, lambda plane: plane[0, slots]).masked_fill_(~used[..., None], 0), used
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
+        out = _attention(q, q_rope, keys, float(scale), sink, lse)
+    return (out, lse) if return_lse else out
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        keys: Sequence[Keys],
+        scale: float,
+        q: Tensor,
+        q_rope: Tensor | None,
+        sink: Tensor | None,
+        *links: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32)
+        out = _attention(q, q_rope, keys, scale, sink, lse)
+        ctx.keys, ctx.scale = keys, scale
+        ctx.save_for_backward(q, q_rope, out, lse, sink, *(tensor for each in keys for tensor in each.tensors))
+        ctx.mark_non_differentiable(lse)
+        return out, lse
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        q, q_rope, out, lse, sink = ctx.saved_tensors[:5]
+        totals = [each.total() for each in ctx.keys]
+        dq, dq_rope, means = _backward(d_out, Attended(q, q_rope, out, lse), ctx.keys, ctx.scale, totals)
+        d_sink = exact_total(-(sink - lse).exp() * means) if ctx.needs_input_grad[4] else None
+        d_caches = [
+            None if total is None else gradient_of(each.cache, total, each.sums)
+            for each, total in zip(ctx.keys, totals, strict=True)
+        ]
+        return None, None, dq, dq_rope, d_sink, *d_caches
 
 
 @with_kernel("latent.attention")
-def _token_sparse_attention(
-    q: Tensor, q_rope: Tensor | None, keys: Sequence[Keys], scale: float, sink: Tensor | None
+def _attention(
+    q: Tensor, q_rope: Tensor | None, keys: Sequence[Keys], scale: float, sink: Tensor | None, lse: Tensor | None
 ) -> Tensor:
-    (_, heads, width), step = q.shape, fixed.COLUMNS
-    queries = F.pad((q if q_rope is None else torch.cat([q, q_rope], 2)).float(), (0, 0, 0, -heads % fixed.ROWS))
+    (_, heads, width), queries, out = q.shape, padded_heads(q, q_rope), q.new_empty(q.shape)
     sinks = F.pad(torch.full((heads,), -math.inf) if sink is None else sink, (0, -heads % fixed.ROWS))[:, None]
-    # The length of a query's list follows its position alone.
-    last, out = keys[-1], q.new_empty(q.shape)
-    lengths = ((last.paging.positions + 1) // last.every).clamp(1, max(1, last.most))
-    lengths = -(-lengths // step) * step
-    for length in lengths.unique().tolist():
-        counts = [*(-(-each.most // step) * step for each in keys[:-1]), length]
-        for rows in (lengths == length).nonzero()[:, 0].split(max(1, _GATHERED_ELEMENTS // (sum(counts) * width))):
-            listed = [_listed(each, rows, count) for each, count in zip(keys, counts, strict=True)]
-            entries, used = (torch.cat(each, 1) for each in zip(*listed, strict=True))
-            scores = (torch.bmm(queries[rows], entries.mT) * scale).where(used[:, None], -math.inf)
-            weights = torch.cat([scores, sinks.expand(len(rows), -1, -1)], 2).softmax(2)[..., :-1].contiguous()
-            mixed = torch.bmm(weights, F.pad(entries[..., :width], (0, -width % step)))
-            out[rows] = mixed[:, :heads, :width].to(q.dtype)
+    for rows, _, values, used in lists(keys, range(len(q))):
+        scores = (torch.bmm(queries[rows], values.mT) * scale).where(used, -math.inf)
+        scores = torch.cat([scores, sinks.expand(len(rows), -1, -1)], 2)
+        weights = scores.softmax(2)
+        out[rows] = product(weights[..., :-1].contiguous(), values[..., :width])[:, :heads].to(q.dtype)
+        if lse is not None:
+            lse[rows] = (scores.amax(2) - weights.amax(2).log())[:, :heads]
     return out
+
+
+@with_kernel("latent_backward.attention")
+def _backward(
+    d_out: Tensor, saved: Attended, keys: Sequence[Keys], scale: float, totals: Sequence[ExactSum | None]
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """Adds to `totals`. Returns the gradients of q and q_rope, and `out . d_out`, the mean gradient of the weights."""
+    (_, heads, width), queries = d_out.shape, padded_heads(saved.q, saved.q_rope)
+    incoming, lse = padded_heads(d_out).contiguous(), padded_heads(saved.lse[..., None])
+    means, dq = (incoming * padded_heads(saved.out)).sum(2, keepdim=True), torch.empty_like(queries)
+    for span in keys[-1].paging.spans.rows:
+        terms = [(i, Term(keys[i], span), total) for i, total in enumerate(totals) if total is not None]
+        for rows, entries, values, used in lists(keys, span):
+            weights = (torch.bmm(queries[rows], values.mT) * scale - lse[rows]).exp().where(used, 0)
+            d_weights = torch.bmm(incoming[rows], values[..., :width].mT)
+            d_scores = (weights * (d_weights - means[rows]) * scale).where(used, 0)
+            dq[rows] = product(d_scores, values)
+            if terms:
+                partials = product(d_scores.mT, queries[rows])
+                partials[..., :width] += product(weights.mT, incoming[rows])
+                parts = partials.split([each.shape[1] for each in entries], 1)
+                for i, term, _ in terms:
+                    term.add(entries[i], parts[i])
+        for _, term, total in terms:
+            term.deposit(total)
+    dq = dq[:, :heads].to(d_out.dtype)
+    return dq[..., :width], None if saved.q_rope is None else dq[..., width:], means[:, :heads, 0]

@@ -21,13 +21,16 @@ def token_scores(
     `q` is `[rows, heads, width]`, `weights` fp32 `[rows, heads]`, and `k` is `[1, slots, width]` in `q`'s format, with
     an entry for each `every` positions. For `rows`, by default all, returns scores `[rows, entries]` and int32
     `[rows]`, the number of entries that each sees. Scores past those are undefined.
+
+    The result is not differentiable: `lightning_loss` is what trains the indexer.
     """
     require(len(q.shape) == 3 and len(q) == len(paging.positions), "q must be [rows, heads, width]")
     require((weights.shape, weights.dtype) == (q.shape[:2], torch.float32), "weights must be fp32 [rows, heads]")
     require(k.shape[::2] == (1, q.shape[2]) and k.dtype == q.dtype, "k must be [1, slots, width], in q's dtype")
     require(getattr(q, "format", None) == getattr(k, "format", None), "q and k must have one format")
     require(paging.page_size % every == 0, "a page must hold whole entries")
-    return _token_scores(weights, q, k, paging, every, range(len(q)) if rows is None else rows)
+    with torch.no_grad():
+        return _token_scores(weights, q, k, paging, every, range(len(q)) if rows is None else rows)
 
 
 def select_tokens(q: Rows, weights: Tensor, k: Rows, paging: Paging, count: int, every: int = 1) -> Tensor:

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.ops import limits
+from samebits.ops.entries import Keys
 from samebits.ops.formats import Packed
 from samebits.ops.kernels import latent_hopper, latent_staged
 from samebits.ops.kernels.formats import Stored, stored
@@ -30,7 +31,6 @@ from samebits.ops.kernels.launch import (
 )
 from samebits.ops.kernels.paged import Places, places, slot_of
 from samebits.ops.kernels.partials import LOG2_E, merge, scratch
-from samebits.ops.latent import Keys
 
 SEGMENT = 2048
 KEYS = 64  # in a tile; the online softmax rescales between tiles, so this sets bits
@@ -76,11 +76,7 @@ def _unpacked(keys: Keys) -> Keys:
 
 
 def attention(
-    q: Tensor,
-    q_rope: Tensor | None,
-    keys: Sequence[Keys],
-    scale: float,
-    sink: Tensor | None,
+    q: Tensor, q_rope: Tensor | None, keys: Sequence[Keys], scale: float, sink: Tensor | None, lse: Tensor | None
 ) -> Tensor:
     q, (rows, heads, width), sink = half_precision(q, strided), q.shape, None if sink is None else aligned(sink)
     limits.check_latent(width, keys[0].cache.format if isinstance(keys[0].cache, Packed) else None)
@@ -101,18 +97,9 @@ def attention(
     partials, sums = scratch(q[:step], parts) if parts > 1 else (out[:step], None)
     for low in range(0, rows, max(1, len(partials))):
         count = min(len(partials), rows - low)
-        lists = q.new_empty(count, length, dtype=torch.int32), q.new_empty(count, dtype=torch.int32)
-        launch(
-            _list_rows,
-            (count, cdiv(length, 512)),
-            *lists,
-            tuple(map(_listing, keys)),
-            low,
-            length,
-            WINDOW=window,
-            LANES=512,
-        )
-        results = (sink, out[low:] if sums is None else partials, sums, length, scale * LOG2_E.value)
+        lists, own_lse = list_rows(keys, range(low, low + count), window, length), None if lse is None else lse[low:]
+        targets = (out[low:], own_lse) if sums is None else (partials, sums)
+        results = (sink, *targets, length, scale * LOG2_E.value)
         if fused:
             operands = (*queries, *caches, *lists, *results, low)
             launch(
@@ -145,8 +132,18 @@ def attention(
                 **tiling,
             )
         if sums is not None:
-            merge(partials, sums, out[low : low + count], heads)
+            merge(partials, sums, out[low : low + count], heads, own_lse)
+    if lse is not None:
+        lse.mul_(1 / LOG2_E.value)
     return out
+
+
+def list_rows(keys: Sequence[Keys], rows: range, window: int, length: int) -> tuple[Tensor, Tensor]:
+    """`length` places for each query, of which the first of two `Keys` has `window`, and how many may be in use."""
+    table = keys[0].paging.table
+    lists, sources = (table.new_empty(len(rows), length), table.new_empty(len(rows))), tuple(map(_listing, keys))
+    launch(_list_rows, (len(rows), cdiv(length, 512)), *lists, sources, rows.start, length, WINDOW=window, LANES=512)
+    return lists
 
 
 def _listing(keys: Keys) -> Listing:
