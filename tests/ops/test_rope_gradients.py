@@ -111,7 +111,7 @@ def test_weights_for_each_row_give_the_shared_bits_and_gradients_keep_theirs_in_
         return op(x, weight, bias)
 
     def shared(x):
-        return op(x, weight[5], bias[5])
+        return op(x, weight[5].to(body.dtype), bias[5].to(body.dtype))
 
     assert_same_bits(own(x)[0][5], shared(x)[0][5])
     assert_same_bits(gradients(own, [x], [grad])[0][5], gradients(shared, [x], [grad])[0][5])

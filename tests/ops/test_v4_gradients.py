@@ -104,7 +104,7 @@ def test_hyper_write_gradients_match_float64(body, wanted):
 
 @pytest.mark.parametrize("width", [72, 4096])
 def test_hyper_connection_gradients_keep_their_bits_in_any_batch_and_scale_with_the_loss(body, width):
-    weight, hyper, (streams, grad) = body.randn(width), connection(body, 24, width), body.randn(2, 70, 4, width)
+    weight, hyper, (streams, grad) = body.randn(width), connection(body, 24, width), body.randn(2, 150, 4, width)
 
     def op(streams):
         return [ops.hyper_write(streams, *ops.hyper_read(streams, hyper, weight, 1e-6))]

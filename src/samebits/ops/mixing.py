@@ -69,7 +69,7 @@ def read(streams: Tensor, hyper: Hyper, weight: Tensor, eps: float) -> tuple[Ten
     return x, torch.cat([2 * fixed.sigmoid(logits[:, n : 2 * n]), remix.flatten(1)], 1), products[:, None]
 
 
-@with_kernel("hyper_backward.read")
+@with_kernel("hyper_read_backward.backward")
 def read_backward(
     streams: Tensor,
     hyper: Hyper,
@@ -110,7 +110,7 @@ def write(streams: Tensor, branch: Tensor, coefficients: Tensor) -> Tensor:
     return _total(shares * torch.cat([branch[:, None], streams], 1)[:, :, None], 1)[:, 0].to(streams.dtype)
 
 
-@with_kernel("hyper_backward.write")
+@with_kernel("hyper_write_backward.backward")
 def write_backward(
     grad: Tensor,
     streams: Tensor,

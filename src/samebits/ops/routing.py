@@ -118,7 +118,7 @@ def _route(
     return torch.cat([ids, shared], 1), F.pad(weights * routing.scale, (0, routing.shared), value=1.0), logits[:, None]
 
 
-@with_kernel("routing.backward")
+@with_kernel("routing_backward.backward")
 def _backward(
     logits: Tensor, ids: Tensor, weights: Tensor, grad: Tensor, routing: Routing, share: float, out: Tensor
 ) -> None:

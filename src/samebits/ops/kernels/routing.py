@@ -105,6 +105,28 @@ def _within_best_groups(ranking: tl.tensor, SIZE: tl.constexpr, GROUPS: tl.const
 
 
 @triton.jit
+def scores_of(
+    logits: tl.tensor,
+    row: tl.tensor,
+    experts: tl.tensor,
+    EXPERTS: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    SCORING: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A row's logits and scores."""
+    live = experts < EXPERTS
+    total = tl.zeros(experts.shape, tl.float32)
+    for segment in tl.static_range(SEGMENTS):
+        total += tl.load(logits + (row * SEGMENTS + segment) * EXPERTS + experts, mask=live, other=-float("inf"))
+    if SCORING == "sqrtsoftplus":
+        soft = tl.log(1.0 + tl.exp(-tl.abs(total).to(tl.float64)))
+        scores = tl.sqrt_rn((tl.maximum(total, 0.0, propagate_nan=tl.PropagateNan.ALL) + soft).to(tl.float32))
+    else:
+        scores = tl.softmax(total, 0) if SCORING == "softmax" else tl.sigmoid(total)
+    return total, scores
+
+
+@triton.jit
 def _select(
     logits: tl.tensor,
     bias: tl.tensor,
@@ -125,14 +147,7 @@ def _select(
     begin()
     row, experts = program(0), tl.arange(0, BLOCK)
     live = experts < EXPERTS
-    total = tl.zeros((BLOCK,), tl.float32)
-    for segment in tl.static_range(SEGMENTS):
-        total += tl.load(logits + (row * SEGMENTS + segment) * EXPERTS + experts, mask=live, other=-float("inf"))
-    if SCORING == "sqrtsoftplus":
-        soft = tl.log(1.0 + tl.exp(-tl.abs(total).to(tl.float64)))
-        scores = tl.sqrt_rn((tl.maximum(total, 0.0, propagate_nan=tl.PropagateNan.ALL) + soft).to(tl.float32))
-    else:
-        scores = tl.softmax(total, 0) if SCORING == "softmax" else tl.sigmoid(total)
+    _, scores = scores_of(logits, row, experts, EXPERTS, SEGMENTS, SCORING)
     ranking = scores if bias is None else scores + tl.load(bias + experts, mask=live, other=0.0)
     if given is not None:
         ranking = tl.zeros((BLOCK,), tl.float32)
