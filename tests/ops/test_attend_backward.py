@@ -105,7 +105,7 @@ def assert_all_same_bits(got, expected):
 def sized(body, kind, real):
     """The tiny models' widths, or real ones on a GPU."""
     if not real:
-        return Case(body, [150, 1, 21] if body.interpreted else [400, 1, 63, 130], kind)
+        return Case(body, [135, 1, 9], kind, block=32) if body.interpreted else Case(body, [400, 1, 63, 130], kind)
     if body.device != "cuda":
         pytest.skip("too slow without a GPU")
     return Case(body, [1700, 1, 63, 600], kind, heads=32, width=128, block=128, span=512)
@@ -144,14 +144,24 @@ def test_gradients_keep_their_bits_in_any_calls(body, kind, real):
         assert_all_same_bits(case.attend(case.q, *caches, case.whole), whole[:2])
 
 
+@pytest.mark.parametrize("size", [4, 2, 1])
 @pytest.mark.parametrize("kind", ["dense", "sparse"])
-def test_gradients_keep_their_bits_when_groups_are_sharded(body, kind):
+def test_gradients_keep_their_bits_when_groups_are_sharded(body, kind, size):
     width = 128 if body.device == "cuda" else 16
     case = Case(body, [20 * width if body.device == "cuda" else 150, 9], kind, 16, 8, width, block=width)
-    whole = case.in_calls([case.whole])
-    for size in (4, 2, 1):
-        shards = [case.in_calls([case.whole], slice(first, first + size)) for first in range(0, 8, size)]
-        assert_all_same_bits([torch.cat(each, 1) for each in zip(*shards, strict=True)], whole)
+    shards = [case.in_calls([case.whole], slice(first, first + size)) for first in range(0, 8, size)]
+    assert_all_same_bits([torch.cat(each, 1) for each in zip(*shards, strict=True)], case.in_calls([case.whole]))
+
+
+@pytest.mark.parametrize("kind", ["dense", "sparse"])
+def test_many_small_passes_give_the_bits_of_one(body, kind, monkeypatch):
+    if body.device == "cpu":
+        pytest.skip("only the kernels have scratch")
+    case = sized(body, kind, False)
+    calls = [case.whole]
+    whole = *case.in_calls(calls), *case.loss_in_calls(calls)
+    monkeypatch.setattr("samebits.ops.kernels.key_major.SCRATCH_BYTES", 40_000)
+    assert_all_same_bits((*case.in_calls(calls), *case.loss_in_calls(calls)), whole)
 
 
 @pytest.mark.parametrize("kind", ["dense", "sparse"])
