@@ -26,7 +26,7 @@ def assert_gradients_near(op, formula, inputs, grads, tolerance):
             assert not got.any()
 
 
-def assert_same_gradients_in_any_batch(op, rows, grads, sizes=(1, 3, 17, 64, 65, 2)):
+def assert_same_gradients_in_any_batch(op, rows, grads, sizes=(1, 3, 17, 64, 65, 2, *[1] * 24)):
     """In shuffled subsets of the rows, at 1, 3 and 8 threads, with incoming gradients in either order in memory."""
     whole = gradients(op, rows, grads)
     for attempt, size in enumerate(sizes):
