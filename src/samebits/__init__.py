@@ -1,9 +1,27 @@
-"""Serve and score language models with bit-identical log-probs."""
+"""Serve and train language models with bit-identical log-probs and gradients."""
 
 from samebits import ops
-from samebits.checkpoint import CheckpointError, load
+from samebits.checkpoint import CheckpointError, load, load_adapter
 from samebits.engine import Delta, Engine, Rollout, Sampling
 from samebits.models import Model
 from samebits.numerics import Numerics
+from samebits.train import Example, IndexerLoss, LoRA, PolicyLoss, Schedule, Trainer
 
-__all__ = ["CheckpointError", "Delta", "Engine", "Model", "Numerics", "Rollout", "Sampling", "load", "ops"]
+__all__ = [
+    "CheckpointError",
+    "Delta",
+    "Engine",
+    "Example",
+    "IndexerLoss",
+    "LoRA",
+    "Model",
+    "Numerics",
+    "PolicyLoss",
+    "Rollout",
+    "Sampling",
+    "Schedule",
+    "Trainer",
+    "load",
+    "load_adapter",
+    "ops",
+]

@@ -11,7 +11,7 @@ class Numerics:
     `kv` and `index` round the KV cache and the indexer's operands, in the family's own layout, on every path.
     `latent_eps` is for the norms of MLA's two latents; by default it is the config's `rms_norm_eps`, whereas
     transformers always takes 1e-6. `span` is the aligned block of positions that forms one term of a sum over tokens.
-    No forward pass has such a sum.
+    Only gradients and losses have such sums.
     """
 
     kv: Literal["fp8"] | None = None

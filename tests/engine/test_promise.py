@@ -93,7 +93,7 @@ def test_rounded_caches(name, kv, index, device):
 
 def first_picks(model, sequences):
     picks = []
-    with next(op for op in model.ops() if op.keeps).register_forward_hook(lambda *call: picks.append(call[2])):
+    with next(op for op in model.ops if op.keeps).register_forward_hook(lambda *call: picks.append(call[2])):
         model.logprobs(sequences)
     return picks[0][200:]
 

@@ -80,4 +80,8 @@ def test_every_tiling_gives_the_same_bits_as_linear():
     weights = torch.tensor([0.0, 0.0, 1.0], device="cuda").expand_as(weights)
     alone = ops.linear(ops.linear(x, gate_up[-1], gate=OAI), down[-1])
     for tiles in moe.TILINGS.values():
-        assert_same_bits(moe.experts(x, ids, weights, gate_up, down, OAI, False, tiles), alone)
+        pairs = moe.plan(ids, 9, False, tiles)
+        inner = moe.multiply_pairs(x, pairs, gate_up, None, None, True, False, OAI)
+        assert_same_bits(
+            moe.combine(moe.multiply_pairs(inner, pairs, down, None, None, False, False), 3, weights), alone
+        )

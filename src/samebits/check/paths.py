@@ -38,7 +38,7 @@ def count_differing(a: Tensor, b: Tensor) -> int:
 
 def default_context(model: Model, tokens: int) -> int:
     """Long enough that an indexer drops keys."""
-    kept = max(op.keeps for op in model.ops())
+    kept = max(op.keeps for op in model.ops)
     return min(max(300, 2 * kept + 100), model.max_length - tokens - 1)
 
 

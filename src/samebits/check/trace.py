@@ -26,11 +26,16 @@ def _trace(model: Model, run: Callable[[], Any]) -> list[tuple[str, list[int]]]:
     calls = []
 
     def record(op: Any, _: Any, output: Any) -> None:
-        outputs = [plane for each in ([output] if isinstance(output, Tensor) else output) for plane in planes(each)]
+        outputs = [
+            plane
+            for each in ([output] if isinstance(output, Tensor) else output or ())
+            if each is not None
+            for plane in planes(each)
+        ]
         if outputs:
             calls.append((op.name, torch.stack([_fingerprints(tensor) for tensor in outputs]).sum(0).tolist()))
 
-    hooks = [op.register_forward_hook(record) for op in model.ops()]
+    hooks = [op.register_forward_hook(record) for op in model.ops]
     try:
         run()
     finally:

@@ -1,6 +1,7 @@
 """The files of a checkpoint, in a folder or on the Hugging Face Hub. Only JSON and safetensors are read."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,13 +29,20 @@ class Stored:
 class Files:
     """From the Hub, the small files are fetched at once, and the weights only when `tensors` is called."""
 
-    def __init__(self, source: str | Path, revision: str | None = None, code: bool = False) -> None:
+    def __init__(
+        self,
+        source: str | Path,
+        revision: str | None = None,
+        code: bool = False,
+        needs: str = "config.json",
+        also: Sequence[str] = (),
+    ) -> None:
         self.folder, self.repo = Path(source).expanduser(), None
         if self.folder.is_file():
-            raise CheckpointError(f"{source} is a file; give the folder that holds config.json")
+            raise CheckpointError(f"{source} is a file; give the folder that holds {needs}")
         if not self.folder.is_dir():
             self.repo = str(source)
-            self.folder = self._download([*_SMALL_FILES, *["*.py"] * code], revision)
+            self.folder = self._download([*_SMALL_FILES, *["*.py"] * code, *also], revision)
 
     def _download(self, patterns: list[str], revision: str | None) -> Path:
         from huggingface_hub import snapshot_download

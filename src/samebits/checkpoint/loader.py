@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from samebits.checkpoint import quantized, tensors
+from samebits.checkpoint.adapters import attach, fit, read_adapter
 from samebits.checkpoint.builtin import BUILTIN, random_tensor
 from samebits.checkpoint.files import CheckpointError, Files
 from samebits.models import FAMILIES, Family, Model
@@ -22,14 +23,16 @@ def load(
     device: torch.device | str | None = None,
     dtype: torch.dtype | str | None = None,
     numerics: Numerics | None = None,
+    adapter: str | Path | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Model:
     """Load a folder, a model on the Hugging Face Hub, or a built-in random model such as `tiny-m3`.
 
     `device` defaults to the GPU if there is one. `dtype` defaults to the checkpoint's, except that a GPU runs a
-    float32 checkpoint in bfloat16. `numerics` defaults to the family's official rounding if the checkpoint is
-    quantized, and otherwise to none. `trust_remote_code` lets a tokenizer run the checkpoint's own code.
+    float32 checkpoint in bfloat16. `adapter` is a LoRA adapter in PEFT's format. `numerics` defaults to what that was
+    trained under, else to the family's official rounding if the checkpoint is quantized, else to none.
+    `trust_remote_code` lets a tokenizer run the checkpoint's own code.
     """
     place = _device(device)
     files = None if is_builtin(source) else Files(source, revision, trust_remote_code)
@@ -38,6 +41,8 @@ def load(
     precision = _dtype(dtype, options, place)
 
     chosen = numerics is not None
+    saved = None if adapter is None else read_adapter(adapter)
+    numerics = numerics or (saved and saved.numerics)
     if numerics is None:
         numerics = family.official if quantized.settings(options) else Numerics()
     if not isinstance(numerics, Numerics):
@@ -50,14 +55,17 @@ def load(
         except ValueError as error:
             raise CheckpointError(f"config.json: {error}") from error
         model.numerics, model.chat = numerics, family.chat
+        model.source, model.model_type = str(source), family.model_types[0]
         return model
 
     outline = build("meta")  # a config that cannot run is refused before its weights are fetched
-    if chosen and numerics.index and not any(op.keeps for op in outline.ops()):
+    if chosen and numerics.index and not any(op.keeps for op in outline.ops):
         raise ValueError(f"numerics has index={numerics.index!r}, but this model has no indexer")
     if place.type != "cpu":
-        for op in outline.ops():
+        for op in outline.ops:
             op.check_gpu()
+    if saved is not None:
+        fit(saved, outline)
     if place.type == "meta":
         return outline
     if files is None:
@@ -76,6 +84,8 @@ def load(
         tensors.read(model, plan, stored)
         model.tokenizer = tokenizer
     model.stop_tokens = _stop_tokens(files, options, model.tokenizer)
+    if saved is not None:
+        attach(model, saved)
     return model
 
 

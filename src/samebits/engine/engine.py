@@ -23,7 +23,8 @@ from samebits.engine.sampling import Sampling
 from samebits.engine.scheduler import Scheduler
 from samebits.engine.sizing import Sizing
 from samebits.layers.batch import page_size
-from samebits.models.model import Model, batch_tokens, check_count
+from samebits.models import Model
+from samebits.models.checks import batch_tokens, check_count
 from samebits.ops.backend import exact_settings
 
 
@@ -36,6 +37,7 @@ class Stats:
     pages_in_use: int
     steps: int
     preemptions: int
+    graph_captures: int
     graph_replays: int
 
 
@@ -154,6 +156,16 @@ class Engine:
         """End every request now in the engine. Each returns what it has, with `finish_reason="abort"`."""
         self._orders.append(self._scheduler.abort)
 
+    def release(self) -> None:
+        """Give the pool's memory back, with its cached prefixes and graphs. The next request takes it again."""
+        with self._lock:
+            self._obey()
+            if self._busy():
+                raise RuntimeError("the engine still has requests; wait for them, or abort them")
+            self._forward.forget()
+            self._pool.release()
+        torch.cuda.empty_cache()
+
     @property
     def stats(self) -> Stats:
         scheduler, pool = self._scheduler, self._pool
@@ -161,10 +173,11 @@ class Engine:
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             cache_tokens=pool.tokens,
-            cache_bytes=pool.bytes,
+            cache_bytes=pool.bytes if pool.cache else 0,
             pages_in_use=sum(pages.count - pages.available for pages in pool.pages.values()),
             steps=self._steps,
             preemptions=scheduler.preemptions,
+            graph_captures=self._forward.captures,
             graph_replays=self._forward.replays,
         )
 
@@ -194,8 +207,8 @@ class Engine:
                 f"do not fit in cache_tokens={self._pool.tokens}"
             )
         seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
-        keys = noise_keys(seed, ids, sampling.n)
-        return [Request(model, ids, sampling, seed, index, key, deliver) for index, key in enumerate(keys)]
+        keys, version = noise_keys(seed, ids, sampling.n), model.version_of(sampling.adapter)
+        return [Request(model, ids, sampling, seed, index, key, version, deliver) for index, key in enumerate(keys)]
 
     def _abort(self, requests: Iterable[Request]) -> None:
         if unfinished := [request for request in requests if request.outcome is None]:
@@ -208,16 +221,20 @@ class Engine:
     def _busy(self) -> bool:
         return bool(self._orders or self._scheduler.running or self._scheduler.waiting)
 
+    def _obey(self) -> None:
+        while self._orders:
+            self._orders.popleft()()
+
     def _step(self) -> None:
         """Run one step, unless another thread is doing so."""
         if not self._lock.acquire(timeout=0.01):
             return
         try:
-            while self._orders:
-                self._orders.popleft()()
+            self._obey()
             with torch.inference_mode(), exact_settings(self.model.device):
                 if work := self._scheduler.schedule():
-                    complete_step(self.model.head.weight, self._forward(work), work)
+                    self._pool.allocate()
+                    complete_step(self.model.head, *self._forward(work), work)
                     self._scheduler.advance(work)
                     self._steps += 1
         except BaseException as error:

@@ -10,7 +10,8 @@ import torch
 from samebits.engine.pages import Pages
 from samebits.engine.request import Request
 from samebits.engine.sizing import Sizing
-from samebits.layers.batch import Window
+from samebits.layers.batch import State, Window
+from samebits.ops.formats import Rows
 
 _CHECKPOINT_TOKENS = 8192  # a window is also favoured this often, so that a new fork recomputes no more
 
@@ -31,10 +32,20 @@ class Pool:
         self.tokens = sizing.pages(None, tokens) * self.page
         self.bytes = sizing.bytes(tokens)
         self.pages = {s.window: Pages(sizing.pages(s.window, tokens), sizing.page_for(s.window)) for s in sizing.states}
-        self.cache = {
-            s: s.allocate(self.pages[s.window].count * self.pages[s.window].size, device) for s in sizing.states
-        }
+        self._states, self._device = sizing.states, device
         self.leases: dict[Request, Lease] = {}
+        self.cache: dict[State, Rows] = {}
+        self.allocate()
+
+    def allocate(self) -> None:
+        """Take the memory, unless the pool has it."""
+        if not self.cache:
+            tokens = {window: pages.count * pages.size for window, pages in self.pages.items()}
+            self.cache = {state: state.allocate(tokens[state.window], self._device) for state in self._states}
+
+    def release(self) -> None:
+        self.reset()
+        self.cache = {}
 
     def reset(self) -> None:
         self.pages = {window: Pages(pages.count, pages.size) for window, pages in self.pages.items()}
@@ -47,7 +58,8 @@ class Pool:
     def _digest(self, request: Request, pages: int) -> list[bytes]:
         digests = request.digests
         for i in range(len(digests), pages):
-            chain = (digests[-1] if digests else b"") + request.tokens[i * self.page : (i + 1) * self.page].tobytes()
+            chain = digests[-1] if digests else b"%d" % request.version_number
+            chain += request.tokens[i * self.page : (i + 1) * self.page].tobytes()
             digests.append(hashlib.blake2b(chain, digest_size=16).digest())
         return digests[:pages]
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from samebits.chat.text import TextStream
 from samebits.engine.sampling import Sampling
+from samebits.layers.versions import Version
 from samebits.models import Model
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -25,7 +26,7 @@ class Rollout:
     text: str  # without either; empty if the model has no tokenizer
     finish_reason: FinishReason
     cached_tokens: int  # of the prompt, found in the prefix cache
-    version: int  # of the weights; 0 is the checkpoint as loaded
+    version: int  # of the adapter; 0 is the checkpoint as loaded
     seed: int
     index: int  # within `Sampling.n`
     temperature: float  # of the log-probs
@@ -62,10 +63,11 @@ class Request:
         seed: int,
         index: int,
         key: int,
+        version: Version | None,
         deliver: Callable[[Delta | Exception], None],
     ) -> None:
         self.prompt_ids, self.sampling, self.seed, self.index, self.key = prompt_ids, sampling, seed, index, key
-        self.deliver = deliver
+        self.version, self.version_number, self.deliver = version, version.number if version else 0, deliver
         self.tokens = array("i", prompt_ids)
         self.longest = min(len(prompt_ids) + sampling.max_tokens, model.max_length)
         self.stop_tokens = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else model.stop_tokens)}
@@ -138,7 +140,7 @@ class Request:
             text="".join(self._pieces),
             finish_reason=reason,
             cached_tokens=self.cached_tokens or 0,
-            version=0,
+            version=self.version_number,
             seed=self.seed,
             index=self.index,
             temperature=sampling.scoring_temperature,

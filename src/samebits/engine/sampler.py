@@ -11,16 +11,19 @@ from torch import Tensor
 from samebits import ops
 from samebits.engine.request import Request
 from samebits.engine.scheduler import Work
+from samebits.layers.linear import Head
+from samebits.layers.versions import RowVersions
 from samebits.ops.paging import upload
 
 
-def complete_step(head: Tensor, hidden: Tensor, work: Work) -> None:
+def complete_step(head: Head, hidden: Tensor, versions: RowVersions, work: Work) -> None:
     """Give each request the log-probs that it wants, and a new token if the step reached its end."""
     end, rows, ready = 0, [], []
     for request, span in work:
         end += len(span)
         if request.unscored:
-            _score_prompt(head, hidden[end - len(span) : end], request, span)
+            own = slice(end - len(span), end)
+            _score_prompt(head, hidden[own], versions.rows(own), request, span)
         if span.stop == len(request.tokens) and request.outcome is None:
             if span.stop >= request.longest:
                 request.finish("length")
@@ -28,19 +31,19 @@ def complete_step(head: Tensor, hidden: Tensor, work: Work) -> None:
                 rows.append(end - 1)
                 ready.append(request)
     if ready:
-        _draw(head, hidden, rows, ready)
+        _draw(head, hidden, versions, rows, ready)
 
 
-def _score_prompt(head: Tensor, hidden: Tensor, request: Request, span: range) -> None:
+def _score_prompt(head: Head, hidden: Tensor, versions: RowVersions, request: Request, span: range) -> None:
     first, stop = request.unscored.start, min(span.stop, request.unscored.stop)
     if first < stop:
         targets = np.array(request.tokens[first + 1 : stop + 1], np.int32)[:, None]
         heat = np.full(len(targets), request.sampling.scoring_temperature, np.float32)
-        rows = hidden[first - span.start : stop - span.start]
-        request.score(ops.linear_logprobs(rows, head, *upload([targets, heat], head.device))[:, 0].tolist())
+        rows, wanted = slice(first - span.start, stop - span.start), upload([targets, heat], hidden.device)
+        request.score(head.logprobs(hidden[rows], versions.rows(rows), *wanted).tolist())
 
 
-def _draw(head: Tensor, hidden: Tensor, rows: Sequence[int], requests: Sequence[Request]) -> None:
+def _draw(head: Head, hidden: Tensor, versions: RowVersions, rows: Sequence[int], requests: Sequence[Request]) -> None:
     settings = [request.sampling for request in requests]
     columns: list[NDArray[Any]] = [
         np.array(rows, np.int32),
@@ -55,10 +58,14 @@ def _draw(head: Tensor, hidden: Tensor, rows: Sequence[int], requests: Sequence[
             np.array([sampling.top_p for sampling in settings], np.float32),
             np.array([sampling.min_p for sampling in settings], np.float32),
         ]
-    chosen, scoring_heat, heat, keys, positions, *filters = upload(columns, head.device)
-    logits = ops.linear(hidden if len(rows) == len(hidden) else hidden[chosen], head, fp32=True)
+    chosen, scoring_heat, heat, keys, positions, *filters = upload(columns, hidden.device)
+    logits = (
+        head.logits(hidden, versions)
+        if len(rows) == len(hidden)
+        else head.logits(hidden[chosen], versions.rows(chosen))
+    )
     tokens = ops.sample(logits, heat, keys, positions, ops.Filters(*filters) if filters else None)[:, None]
-    if alternatives := min(len(head), max(sampling.top_logprobs for sampling in settings)):
+    if alternatives := min(len(head.weight), max(sampling.top_logprobs for sampling in settings)):
         best = ops.topk(logits, alternatives)
         order = logits.gather(1, best.long()).argsort(dim=1, descending=True, stable=True)
         tokens = torch.cat([tokens, best.gather(1, order)], 1)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from samebits.models.model import check_temperature
+from samebits.models.checks import check_temperature
 
 MAX_N, MAX_TOP_LOGPROBS = 65536, 256
 
@@ -28,6 +28,7 @@ class Sampling:
     logprob_temperature: float | None = None  # by default `temperature`, or 1 when greedy
     top_logprobs: int = 0
     prompt_logprobs: bool = False
+    adapter: str | None = None  # by name; None is the default one if the model has it, and "base" is none
 
     def __post_init__(self) -> None:
         self._integer("max_tokens", 0 if self.prompt_logprobs else 1, 2**63 - 1)
@@ -51,6 +52,8 @@ class Sampling:
             self._set("stop_token_ids", tuple(map(operator.index, self.stop_token_ids)))
         except TypeError:
             raise ValueError(f"stop_token_ids must be a list of integers, not {self.stop_token_ids!r}") from None
+        if not isinstance(self.adapter, str | None):
+            raise ValueError(f"adapter must be a name, not {self.adapter!r}")
         for name in ("ignore_eos", "prompt_logprobs"):
             if getattr(self, name) not in (True, False):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")

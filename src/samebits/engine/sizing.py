@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from samebits.layers.batch import SMALL_PAGE, State, Window
-from samebits.models.model import check_count
+from samebits.models.checks import check_count
 
 CPU_BYTES = 1 << 30
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from samebits import ops
-from samebits.layers.basic import Linear, Norm, Operands
+from samebits.layers.basic import Norm, Operands
 from samebits.layers.batch import SMALL_PAGE, Batch, State, Stream, Window
+from samebits.layers.linear import Linear
 from samebits.layers.weights import Op
 from samebits.ops import limits
 from samebits.ops.formats import Rows
@@ -66,11 +68,23 @@ class Mixer(Op):
     def check_gpu(self) -> None:
         limits.check_head(self.k.width)
 
-    def forward(self, batch: Batch, q: Tensor, index_q: Rows | None = None) -> Tensor:
-        (k, paging), v = batch.find(self.k), batch.cache[self.v]
-        if self.indexer is None:
-            return ops.attention(q, k, v, paging, self.window)
-        return ops.block_sparse_attention(q, k, v, self.indexer(index_q, batch), paging, self.indexer.index.block)
+    def forward(self, batch: Batch, q: Tensor, index_q: Rows | None = None) -> tuple[Tensor, Tensor | None]:
+        """Also returns the indexer's loss, if the batch asks for it."""
+        (k, paging), v, indexer = batch.find(self.k), batch.cache[self.v], self.indexer
+        sums = None if batch.gradients is None else (batch.gradients[self.k], batch.gradients[self.v])
+        if indexer is None or index_q is None:
+            return ops.attention(q, k, v, paging, self.window, sums=sums), None
+        picks, block = None if batch.dense else indexer(index_q, batch), indexer.index.block
+        attend = (
+            partial(ops.attention, q, k, v, paging, sums=sums)
+            if picks is None
+            else partial(ops.block_sparse_attention, q, k, v, picks, paging, block, sums=sums)
+        )
+        if not batch.index_loss:
+            return attend(), None
+        mixed, lse = attend(return_lse=True)
+        index_k, index_sums = batch.cache[indexer.k], batch.sums(indexer.k)
+        return mixed, ops.block_loss(index_q, index_k, q.detach(), k, lse, picks, paging, block, sums=index_sums)
 
 
 class Attention(nn.Module):
@@ -100,11 +114,12 @@ class Attention(nn.Module):
 
     def keys(self, x: Tensor, stream: Stream, batch: Batch) -> list[Rows]:
         heads = []
-        for (name, (count, _, target)), columns in zip(self.parts.items(), self.project.apart(x), strict=True):
-            norm = self.norms[name].per_head() if name in self.norms else None
+        for (name, (count, _, target)), columns in zip(self.parts.items(), self.project.apart(x, batch), strict=True):
+            norm = self.norms[name].per_head(batch) if name in self.norms else None
             part = ops.Heads(columns.unflatten(1, (count, -1)), norm, None if name == "v" else stream.ropes[0])
             heads.append(batch.store(part, target) if isinstance(target, State) else part._replace(out=target))
         return self.operands(*heads)
 
     def queries(self, queries: Sequence[Rows], stream: Stream, batch: Batch) -> Stream:
-        return stream._replace(branch=self.output(self.mix(batch, *queries).flatten(1)))
+        mixed, loss = self.mix(batch, *queries)
+        return stream._replace(branch=self.output(mixed.flatten(1), batch), index_loss=loss)

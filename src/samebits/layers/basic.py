@@ -1,6 +1,6 @@
-"""The small modules: embedding, norm, linear and RoPE."""
+"""The small modules: embedding, norm and RoPE."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from samebits import ops
-from samebits.layers.batch import Stream
-from samebits.layers.weights import Op, Packing, Slot, frozen
+from samebits.layers.batch import Batch, Stream
+from samebits.layers.weights import Op, frozen
 from samebits.ops.formats import Rows
 
 
@@ -38,8 +38,9 @@ class Norm(Op):
         x, residual = self(stream.branch, stream.residual)
         return stream._replace(branch=x, residual=residual)
 
-    def per_head(self) -> ops.HeadNorm:
-        return ops.HeadNorm(self.weight, self.eps, self.offset, self.bias)
+    def per_head(self, batch: Batch) -> ops.HeadNorm:
+        bias = None if self.bias is None else batch.versions.vector(f"{self.name}.bias", self.bias)
+        return ops.HeadNorm(batch.versions.vector(f"{self.name}.weight", self.weight), self.eps, self.offset, bias)
 
 
 class Operands(Op):
@@ -51,39 +52,6 @@ class Operands(Op):
 
     def forward(self, *parts: ops.Heads) -> list[Rows]:
         return ops.norm_rope_store(parts, self.dtype)
-
-
-class Linear(Op):
-    """The projections `outputs` (name: width) of one input, as a single matrix."""
-
-    def __init__(
-        self,
-        scope: str,
-        inputs: int,
-        outputs: Mapping[str, int],
-        dtype: torch.dtype,
-        bias: bool = False,
-        gate: ops.Gate | None = None,
-        fp32: bool = False,
-    ) -> None:
-        super().__init__(f"{scope}.{'+'.join(outputs)}")
-        self.scope, self.outputs, self.gate, self.fp32 = scope, outputs, gate, fp32
-        self.weight = frozen(sum(outputs.values()), inputs, dtype=dtype)
-        self.bias = frozen(len(self.weight), dtype=dtype) if bias else None
-
-    def slots(self, packing: Packing) -> dict[str, Slot]:
-        outputs = {"gate_up_proj": len(self.weight)} if self.gate and packing.gate_up else self.outputs
-        return {
-            f"{self.scope}.{name}.{kind}": Slot.whole(rows)
-            for kind, tensor in self.named_parameters()
-            for name, rows in zip(outputs, tensor.split(list(outputs.values())), strict=True)
-        }
-
-    def forward(self, x: Tensor) -> Tensor:
-        return ops.linear(x, self.weight, self.bias, gate=self.gate, fp32=self.fp32)
-
-    def apart(self, x: Rows) -> list[Tensor]:
-        return list(self(x).split(list(self.outputs.values()), 1))
 
 
 class RopeTable(NamedTuple):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from samebits import ops
+from samebits.layers.versions import RowVersions
 from samebits.ops.formats import Rows, planes
 
 Window = int | None
@@ -43,13 +44,27 @@ def page_size(states: Iterable[State], device: torch.device) -> int:
     return math.lcm(ops.page_size(device), *(state.every for state in states))
 
 
+class KeyGradients(dict[State, ops.ExactSum]):
+    """The gradients of a layer's caches, which stay integers until every chunk of queries is done."""
+
+    def __init__(self, cache: Mapping[State, Rows]) -> None:
+        self.cache = cache
+
+    def __missing__(self, state: State) -> ops.ExactSum:
+        return self.setdefault(state, ops.ExactSum.zeros(self.cache[state].shape, planes(self.cache[state])[0].device))
+
+
 @dataclass(frozen=True)
 class Batch:
-    """These queries, over the keys before them. Prefill, decode and scoring differ only in these values."""
+    """These queries, over the keys before them. Prefill, decode, scoring and training differ only in these values."""
 
     token_ids: Tensor  # int32 [rows]
     pagings: Mapping[Window, ops.Paging]  # state with the same window shares a page table
     cache: Mapping[State, Rows]
+    versions: RowVersions = RowVersions()  # noqa: RUF009
+    gradients: KeyGradients | None = None  # in a pass that is differentiated
+    index_loss: bool = False  # whether indexers give theirs
+    dense: bool = False  # in their warm-up, attention reads all keys
 
     @property
     def positions(self) -> Tensor:
@@ -57,6 +72,12 @@ class Batch:
 
     def find(self, state: State) -> tuple[Rows, ops.Paging]:
         return self.cache[state], self.pagings[state.window]
+
+    def sums(self, state: State) -> ops.ExactSum | None:
+        return None if self.gradients is None else self.gradients[state]
+
+    def keys(self, state: State, window: Window = None, picks: Tensor | None = None) -> ops.Keys:
+        return ops.Keys(*self.find(state), state.every, window, picks, self.sums(state))
 
     def store(self, heads: ops.Heads, state: State) -> ops.Heads:
         """`heads`, bound for the state's cache."""
@@ -71,3 +92,4 @@ class Stream(NamedTuple):
     ropes: Sequence[ops.Rope]
     shares: Tensor | None = None  # by which a hyper-connection adds them
     picks: Tensor | None = None  # of the last lightning indexer
+    index_loss: Tensor | None = None  # of the last layer's indexer

@@ -23,10 +23,12 @@ class Block(nn.Module):
     `keys` also makes the queries' first projection, since one wide product is faster than two and gives the same bits.
     """
 
-    def __init__(self, attention_norm: AnyNorm, attention: AnyAttention, mlp_norm: AnyNorm, mlp: MLP | MoE) -> None:
+    def __init__(
+        self, scope: str, attention_norm: AnyNorm, attention: AnyAttention, mlp_norm: AnyNorm, mlp: MLP | MoE
+    ) -> None:
         super().__init__()
         self.attention_norm, self.attention, self.mlp_norm, self.mlp = attention_norm, attention, mlp_norm, mlp
-        self.states = attention.states
+        self.scope, self.states = scope, attention.states
 
     def keys(self, stream: Stream, batch: Batch) -> tuple[Stream, list[Rows]]:
         stream = self.attention_norm.enter(stream)
@@ -34,7 +36,7 @@ class Block(nn.Module):
 
     def queries(self, stream: Stream, queries: Sequence[Rows], batch: Batch) -> Stream:
         stream = self.mlp_norm.enter(self.attention.queries(queries, stream, batch))
-        return stream._replace(branch=self.mlp(stream.branch, batch.token_ids))
+        return stream._replace(branch=self.mlp(stream.branch, batch))
 
     def forward(self, stream: Stream, batch: Batch) -> Stream:
         return self.queries(*self.keys(stream, batch), batch)

@@ -2,17 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from samebits import ops
-from samebits.layers.basic import Linear, Norm, Operands
+from samebits.layers.basic import Norm, Operands
 from samebits.layers.batch import Batch, State, Stream
-from samebits.layers.latent import Lightning, LightningIndexer
+from samebits.layers.latent import Indexed, Lightning, LightningIndexer, attend
+from samebits.layers.linear import Linear
+from samebits.layers.targets import Target, Trained
+from samebits.layers.versions import Arranged
 from samebits.layers.weights import Op, Packing, Slot, frozen
 from samebits.ops import limits
 from samebits.ops.formats import Rows
+from samebits.ops.gradients import repeat
+from samebits.ops.lora import Factors
 
 
 @dataclass(frozen=True)
@@ -46,7 +52,8 @@ class Compressor(Op):
     def pool(self, batch: Batch) -> Tensor:
         state, paging = batch.find(self.state)
         assert isinstance(state, Tensor)
-        return ops.compress(state, self.position_bias, paging, self.overlap)
+        bias = batch.versions.vector(f"{self.name}.position_bias", self.position_bias)
+        return ops.compress(state, bias, paging, self.overlap)
 
 
 class Joint(Op):
@@ -54,7 +61,7 @@ class Joint(Op):
 
     def __init__(self, scope: str, spec: CompressedSpec, dtype: torch.dtype) -> None:
         super().__init__(f"{scope} (attention)")
-        self.scope, self.spec = scope, spec
+        self.scope, self.matrix, self.spec = scope, f"{scope}.o_a_proj", spec
         self.recent = State(1, spec.width, dtype, window=spec.window, format=spec.format)
         self.entries = State(1, spec.width, dtype, spec.ratio, format=spec.format) if spec.ratio else None
         self.sinks = frozen(spec.heads, dtype=torch.float32)
@@ -68,15 +75,28 @@ class Joint(Op):
         views = {"sinks": self.sinks, "o_a_proj.weight": self.grouped.flatten(0, 1)}
         return {f"{self.scope}.{name}": Slot.whole(view) for name, view in views.items()}
 
-    def forward(self, q: Tensor, picks: Tensor | None, rope: ops.Rope, batch: Batch) -> Tensor:
-        spec = self.spec
-        keys = [ops.Keys(*batch.find(self.recent), window=spec.window)]
+    def targets(self) -> dict[str, Target]:
+        return {self.matrix: Target("attention", tuple(self.grouped.flatten(0, 1).shape))}
+
+    def arrange(self, trained: Trained) -> Arranged:
+        a, b = trained.pairs[self.matrix]
+        return {self.matrix: Factors.padded(repeat(a, self.spec.groups), b.unflatten(0, (self.spec.groups, -1)))}
+
+    def forward(self, q: Tensor, indexed: Indexed | None, rope: ops.Rope, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        spec, keys = self.spec, [batch.keys(self.recent, self.spec.window)]
         if self.entries:
-            keys.append(ops.Keys(*batch.find(self.entries), spec.ratio, picks=picks))
-        mixed = ops.token_sparse_attention(q, keys, spec.width**-0.5, sink=self.sinks)
-        turned = mixed[..., -spec.rope :]
-        ops.norm_rope_store([ops.Heads(turned, rope=rope._replace(first=0, inverse=True), out=turned)], q.dtype)
-        return ops.head_linear(mixed.view(len(q), spec.groups, -1), self.grouped)
+            keys.append(batch.keys(self.entries, picks=indexed and indexed.indexer(indexed.q, indexed.weights, batch)))
+        mixed, loss = attend(q, keys, spec.width**-0.5, indexed, batch, sink=self.sinks)
+        if mixed.requires_grad:  # attention's backward needs its output as it was
+            (mixed,) = cast(
+                list[Tensor], ops.norm_rope_store([ops.Heads(mixed, rope=rope._replace(inverse=True))], q.dtype)
+            )
+        else:
+            turned = mixed[..., -spec.rope :]
+            ops.norm_rope_store([ops.Heads(turned, rope=rope._replace(first=0, inverse=True), out=turned)], q.dtype)
+        return ops.head_linear(
+            mixed.view(len(q), spec.groups, -1), self.grouped, lora=batch.versions.lora(self.matrix)
+        ), loss
 
 
 class CompressedAttention(nn.Module):
@@ -120,27 +140,29 @@ class CompressedAttention(nn.Module):
             *(2 * each.columns for each in self.compressors),
             spec.index.heads if spec.index else 0,
         ]
-        q, kv, *raw, index_weights = self.down(x).split(sizes, 1)
-        recent = ops.Heads(kv[:, None], self.kv_norm.per_head(), self._rope(stream, spec.token_rope, spec.width))
-        parts = [ops.Heads(q[:, None], self.q_norm.per_head()), batch.store(recent, self.mix.recent)]
+        q, kv, *raw, index_weights = self.down(x, batch).split(sizes, 1)
+        recent = ops.Heads(kv[:, None], self.kv_norm.per_head(batch), self._rope(stream, spec.token_rope, spec.width))
+        parts = [ops.Heads(q[:, None], self.q_norm.per_head(batch)), batch.store(recent, self.mix.recent)]
         for columns, compressor in zip(raw, self.compressors, strict=True):
             parts.append(batch.store(ops.Heads(columns.unflatten(1, (2, -1))), compressor.state))
         (latent,) = self.latents(*parts)
         if self.mix.entries:
             main, rope = self.compressors[0], self._rope(stream, spec.entry_rope, spec.width)
-            parts = [batch.store(ops.Heads(main.pool(batch)[:, None], main.norm.per_head(), rope), self.mix.entries)]
+            parts = [
+                batch.store(ops.Heads(main.pool(batch)[:, None], main.norm.per_head(batch), rope), self.mix.entries)
+            ]
             if self.indexer:
                 own, rope = self.compressors[1], self._rope(stream, spec.entry_rope, self.indexer.spec.width)
                 parts.append(self.indexer.key(own.pool(batch), own.norm, rope, batch))
             self.pooled(*parts)
         return [latent[:, 0], index_weights]
 
-    def queries(self, queries: Sequence[Rows], stream: Stream, batch: Batch) -> Stream:
+    def queries(self, queries: Sequence[Any], stream: Stream, batch: Batch) -> Stream:
         spec = self.spec
-        (q, *index_q), rope = self.up.apart(queries[0]), self._rope(stream, spec.token_rope, spec.width)
+        (q, *index_q), rope = self.up.apart(queries[0], batch), self._rope(stream, spec.token_rope, spec.width)
         parts = [ops.Heads(q.unflatten(1, (spec.heads, -1)), ops.HeadNorm(None, spec.eps), rope)]
         if self.indexer:
             parts.append(self.indexer.query(index_q[0], self._rope(stream, spec.token_rope, self.indexer.spec.width)))
         turned = self.turned(*parts)
-        picks = self.indexer(turned[1], queries[1], batch) if self.indexer else None
-        return stream._replace(branch=self.output(self.mix(turned[0], picks, rope, batch).flatten(1)))
+        mixed, loss = self.mix(turned[0], self.indexer and Indexed(self.indexer, turned[1], queries[1]), rope, batch)
+        return stream._replace(branch=self.output(mixed.flatten(1), batch), index_loss=loss)

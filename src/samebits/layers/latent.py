@@ -3,18 +3,23 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from samebits import ops
-from samebits.layers.basic import Linear, Norm, Operands
+from samebits.layers.basic import Norm, Operands
 from samebits.layers.batch import Batch, State, Stream
+from samebits.layers.linear import Linear
+from samebits.layers.targets import Target, Trained
+from samebits.layers.versions import Arranged
 from samebits.layers.weights import Op, Packing, Slot, frozen
 from samebits.numerics import Numerics
 from samebits.ops import limits
 from samebits.ops.formats import Rows
+from samebits.ops.gradients import repeat
+from samebits.ops.lora import Factors
 
 Scale = Literal["fp32", "power of 2"]
 
@@ -45,20 +50,49 @@ class LightningIndexer(Op):
 
     def __init__(self, name: str, spec: Lightning, dtype: torch.dtype, every: int = 1) -> None:
         super().__init__(name)
-        self.spec, self.keeps = spec, spec.picks * every
+        self.spec, self.keeps, self.every = spec, spec.picks * every, every
         self.k = State(1, spec.width, dtype, every, format=spec.format)
 
     def check_gpu(self) -> None:
         limits.check_head(self.spec.width)
 
     def key(self, k: Tensor, norm: Norm, rope: ops.Rope, batch: Batch) -> ops.Heads:
-        return batch.store(ops.Heads(k[:, None], norm.per_head(), rope, self.spec.hadamard), self.k)
+        return batch.store(ops.Heads(k[:, None], norm.per_head(batch), rope, self.spec.hadamard), self.k)
 
     def query(self, q: Tensor, rope: ops.Rope) -> ops.Heads:
         return ops.Heads(q.unflatten(1, (self.spec.heads, -1)), None, rope, self.spec.hadamard, self.spec.format)
 
-    def forward(self, q: Rows, weights: Tensor, batch: Batch) -> Tensor:
-        return ops.select_tokens(q, weights, *batch.find(self.k), self.spec.picks, self.k.every)
+    def forward(self, q: Rows, weights: Tensor, batch: Batch) -> Tensor | None:
+        """The picks, or None for all entries."""
+        return (
+            None if batch.dense else ops.select_tokens(q, weights, *batch.find(self.k), self.spec.picks, self.k.every)
+        )
+
+
+class Indexed(NamedTuple):
+    """A layer's own indexer, with its queries."""
+
+    indexer: LightningIndexer
+    q: Rows
+    weights: Tensor
+
+
+def attend(
+    q: Tensor,
+    keys: Sequence[ops.Keys],
+    scale: float,
+    indexed: Indexed | None,
+    batch: Batch,
+    q_rope: Tensor | None = None,
+    sink: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Token-sparse attention, and if the batch asks for it, the loss of the indexer that picked the last `keys`."""
+    if indexed is None or not batch.index_loss:
+        return ops.token_sparse_attention(q, keys, scale, q_rope=q_rope, sink=sink), None
+    mixed, lse = ops.token_sparse_attention(q, keys, scale, q_rope=q_rope, sink=sink, return_lse=True)
+    student = indexed.q, indexed.weights, batch.keys(indexed.indexer.k, picks=keys[-1].picks)
+    q_rope = None if q_rope is None else q_rope.detach()
+    return mixed, ops.lightning_loss(*student, q.detach(), keys[-1], scale, lse, q_rope=q_rope)
 
 
 @dataclass(frozen=True)
@@ -82,7 +116,7 @@ class Absorbed(Op):
 
     def __init__(self, scope: str, spec: LatentSpec, dtype: torch.dtype) -> None:
         super().__init__(f"{scope} (attention)")
-        self.scope, self.spec = scope, spec
+        self.matrix, self.spec = f"{scope}.kv_b_proj", spec
         self.kv = State(1, spec.kv_rank + spec.rope, dtype, format=spec.format)
         self.to_latent = frozen(spec.heads, spec.kv_rank, spec.nope, dtype=dtype)
         self.to_value = frozen(spec.heads, spec.value, spec.kv_rank, dtype=dtype)
@@ -96,12 +130,28 @@ class Absorbed(Op):
         nope, size = self.spec.nope, self.spec.nope + self.spec.value
         rows = torch.arange(self.spec.heads * size, device="cpu").view(-1, size)
         parts = [(self.to_latent.mT, rows[:, :nope]), (self.to_value, rows[:, nope:])]
-        return {f"{self.scope}.kv_b_proj.weight": Slot((rows.numel(), self.spec.kv_rank), parts)}
+        return {f"{self.matrix}.weight": Slot((rows.numel(), self.spec.kv_rank), parts)}
 
-    def forward(self, q: Tensor, q_rope: Tensor, picks: Tensor | None, batch: Batch) -> Tensor:
-        keys = [ops.Keys(*batch.find(self.kv), picks=picks)]
-        mixed = ops.token_sparse_attention(ops.head_linear(q, self.to_latent), keys, self.spec.scale, q_rope=q_rope)
-        return ops.head_linear(mixed, self.to_value)
+    def targets(self) -> dict[str, Target]:
+        return {
+            self.matrix: Target("attention", (self.spec.heads * (self.spec.nope + self.spec.value), self.spec.kv_rank))
+        }
+
+    def arrange(self, trained: Trained) -> Arranged:
+        """The change is absorbed like the weight, so on the queries' side its factors swap roles."""
+        a, b = trained.pairs[self.matrix]
+        a, b, nope = repeat(a, self.spec.heads), b.unflatten(0, (self.spec.heads, -1)), self.spec.nope
+        return {
+            f"{self.matrix} (keys)": Factors.padded(b[:, :nope].mT, a.mT),
+            self.matrix: Factors.padded(a, b[:, nope:]),
+        }
+
+    def forward(
+        self, q: Tensor, q_rope: Tensor, picks: Tensor | None, indexed: Indexed | None, batch: Batch
+    ) -> tuple[Tensor, Tensor | None]:
+        q = ops.head_linear(q, self.to_latent, lora=batch.versions.lora(f"{self.matrix} (keys)"))
+        mixed, loss = attend(q, [batch.keys(self.kv, picks=picks)], self.spec.scale, indexed, batch, q_rope)
+        return ops.head_linear(mixed, self.to_value, lora=batch.versions.lora(self.matrix)), loss
 
 
 class LatentAttention(nn.Module):
@@ -125,24 +175,25 @@ class LatentAttention(nn.Module):
         self.states = [self.mix.kv, *([self.indexer.k] if self.indexer else [])]
 
     def keys(self, x: Tensor, stream: Stream, batch: Batch) -> list[Rows]:
-        (q, kv, *index), rope = self.down.apart(x), stream.ropes[0]
+        (q, kv, *index), rope = self.down.apart(x, batch), stream.ropes[0]
         latent = ops.Heads(
-            kv[:, None], self.kv_norm.per_head(), rope._replace(first=self.spec.kv_rank, pairs=self.spec.pairs)
+            kv[:, None], self.kv_norm.per_head(batch), rope._replace(first=self.spec.kv_rank, pairs=self.spec.pairs)
         )
-        parts = [ops.Heads(q[:, None], self.q_norm.per_head()), batch.store(latent, self.mix.kv)]
+        parts = [ops.Heads(q[:, None], self.q_norm.per_head(batch)), batch.store(latent, self.mix.kv)]
         if self.indexer:
             parts.append(
                 self.indexer.key(index[0], self.index_norm, rope._replace(pairs=self.indexer.spec.pairs), batch)
             )
         return [self.latents(*parts)[0][:, 0], *index[1:]]
 
-    def queries(self, queries: Sequence[Rows], stream: Stream, batch: Batch) -> Stream:
-        (q, *index_q), rope, picks = self.up.apart(queries[0]), stream.ropes[0], stream.picks
+    def queries(self, queries: Sequence[Any], stream: Stream, batch: Batch) -> Stream:
+        (q, *index_q), rope, picks = self.up.apart(queries[0], batch), stream.ropes[0], stream.picks
         q_nope, q_rope = q.unflatten(1, (self.spec.heads, -1)).split([self.spec.nope, self.spec.rope], 2)
         parts = [ops.Heads(q_rope, rope=rope._replace(pairs=self.spec.pairs))]
         if self.indexer:
             parts.append(self.indexer.query(index_q[0], rope._replace(pairs=self.indexer.spec.pairs)))
         turned = self.turned(*parts)
-        if self.indexer:
-            picks = self.indexer(turned[1], queries[1], batch)
-        return stream._replace(branch=self.output(self.mix(q_nope, turned[0], picks, batch).flatten(1)), picks=picks)
+        indexed = self.indexer and Indexed(self.indexer, turned[1], queries[1])
+        picks = indexed.indexer(indexed.q, indexed.weights, batch) if indexed else picks
+        mixed, loss = self.mix(q_nope, turned[0], picks, indexed, batch)
+        return stream._replace(branch=self.output(mixed.flatten(1), batch), picks=picks, index_loss=loss)

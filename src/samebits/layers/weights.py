@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from samebits.layers.targets import Target, Trained, of_indexer
+from samebits.layers.versions import Arranged
 from samebits.ops import limits
 
 
@@ -41,10 +43,24 @@ class Op(nn.Module):
         super().__init__()
         self.name = name
         self.keeps = 0  # for an indexer, the most positions that it selects
+        self.every = 1  # and how many one of its entries stands for
 
     def slots(self, packing: Packing) -> dict[str, Slot]:
         """By their names in transformers. Submodules list their own."""
         return {f"{self.name}.{name}": Slot.whole(weight) for name, weight in self.named_parameters(recurse=False)}
+
+    def targets(self) -> dict[str, Target]:
+        """The matrices that LoRA can adapt, by their modules' names in transformers."""
+        return {}
+
+    def own_weights(self) -> dict[str, Tensor]:
+        """An indexer's weights, which an adapter can replace."""
+        weights = self.named_parameters(recurse=False) if of_indexer(f"{self.name}.") else ()
+        return {f"{self.name}.{name}": weight for name, weight in weights}
+
+    def arrange(self, trained: Trained) -> Arranged:
+        """What `forward` will look up for a version. This is differentiated to bring gradients back to `trained`."""
+        return trained.own
 
     def check_gpu(self) -> None:
         """Refuse shapes that the kernels cannot take."""

@@ -7,8 +7,9 @@ import torch
 
 from samebits import ops
 from samebits.layers.basic import Norm
+from samebits.layers.experts import Experts
 from samebits.layers.latent import LatentAttention, LatentSpec, Lightning, Scale
-from samebits.layers.mlp import MLP, Experts, MoE, Router
+from samebits.layers.mlp import MLP, MoE, Router
 from samebits.layers.weights import Packing
 from samebits.models.config import Config, expect, positive, read_config
 from samebits.models.family import Family, Spelling, decoder

@@ -8,9 +8,10 @@ import torch
 from samebits import ops
 from samebits.layers.basic import Norm
 from samebits.layers.compressed import CompressedAttention, CompressedSpec
+from samebits.layers.experts import Experts
 from samebits.layers.hyper import HyperNorm
 from samebits.layers.latent import Lightning
-from samebits.layers.mlp import Experts, MoE, Router
+from samebits.layers.mlp import MoE, Router
 from samebits.layers.weights import Packing
 from samebits.models.config import Config, expect, positive, read_config, rope_table
 from samebits.models.family import Family, Spelling, decoder

@@ -9,6 +9,7 @@ import torch
 
 from samebits.layers.basic import Embedding, RopeTable, Rotary
 from samebits.layers.block import AnyAttention, AnyNorm, Block
+from samebits.layers.linear import Head
 from samebits.layers.mlp import MLP, MoE
 from samebits.layers.weights import Packing
 from samebits.models.config import Config, rope_table
@@ -54,10 +55,10 @@ def decoder(
     def block(layer: int) -> Block:
         scope = f"model.layers.{layer}"
         first, second = norm(f"{scope}.input_layernorm"), norm(f"{scope}.post_attention_layernorm")
-        return Block(first, attention(layer, f"{scope}.self_attn"), second, mlp(layer, f"{scope}.mlp"))
+        return Block(scope, first, attention(layer, f"{scope}.self_attn"), second, mlp(layer, f"{scope}.mlp"))
 
     ropes = ropes or [rope_table(config)]
     embed = Embedding("model.embed_tokens", config.vocab_size, config.hidden_size, dtype)
-    head = embed if config.tie_word_embeddings else Embedding("lm_head", config.vocab_size, config.hidden_size, dtype)
+    head = Head("lm_head", embed, config.tie_word_embeddings)
     blocks = list(map(block, range(config.num_hidden_layers)))
     return Model(embed, Rotary(ropes), blocks, norm("model.norm"), head, max(rope.length for rope in ropes))

@@ -7,7 +7,8 @@ import torch
 from samebits import ops
 from samebits.layers.attention import Attention, AttentionSpec, Index
 from samebits.layers.basic import Norm
-from samebits.layers.mlp import MLP, Experts, MoE, Router
+from samebits.layers.experts import Experts
+from samebits.layers.mlp import MLP, MoE, Router
 from samebits.layers.weights import Packing
 from samebits.models.config import Config, expect, positive, read_config, rope_table
 from samebits.models.family import Family, Spelling, decoder

@@ -1,35 +1,32 @@
 """A decoder-only language model."""
 
-import math
-import numbers
-import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import replace
-from itertools import accumulate, chain
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from samebits import ops
 from samebits.layers.basic import Embedding, Rotary
-from samebits.layers.batch import Batch, State, Stream, page_size
+from samebits.layers.batch import Batch, State, Stream
 from samebits.layers.block import AnyNorm, Block
+from samebits.layers.linear import Head
+from samebits.layers.targets import Target
+from samebits.layers.versions import Rack, Version
 from samebits.layers.weights import Op, Packing, Slot
+from samebits.models.adapter import Adapter
+from samebits.models.checks import batch_tokens, check_temperature, token_list
+from samebits.models.pack import Scored
+from samebits.models.scoring import differentiable_score, score
 from samebits.numerics import Numerics
-from samebits.ops.backend import exact_settings
-from samebits.ops.paging import upload
 
-MIN_TEMPERATURE, MAX_TEMPERATURE = 1e-6, 1e6
-_SEQUENCES_IN_PACK = 512  # each takes at least a page
+DEFAULT, BASE = "default", "base"  # adapters' names: the one that is used unless another is named, and none
 
 
 class Model(nn.Module):
     """What `samebits.load` returns."""
 
     def __init__(
-        self, embed: Embedding, rotary: Rotary, blocks: Sequence[Block], norm: AnyNorm, head: Embedding, max_length: int
+        self, embed: Embedding, rotary: Rotary, blocks: Sequence[Block], norm: AnyNorm, head: Head, max_length: int
     ) -> None:
         super().__init__()
         self.embed, self.rotary, self.norm, self.head = embed, rotary, norm, head
@@ -42,17 +39,56 @@ class Model(nn.Module):
         self.stop_tokens: frozenset[int] = frozenset()
         self.numerics = Numerics()
         self.chat: str | None = None
+        self.source = self.model_type = ""
+        self.ops = [module for module in self.modules() if isinstance(module, Op)]
+        self.rack = Rack(self.device)
+        self.adapters: dict[str, Adapter] = {}
 
     def _apply(self, fn: Any, recurse: bool = True) -> NoReturn:
         raise TypeError(
             "a model cannot be moved or cast, as some of it must stay fp32; give device= and dtype= to load"
         )
 
-    def ops(self) -> Iterator[Op]:
-        return (module for module in self.modules() if isinstance(module, Op))
-
     def slots(self, packing: Packing) -> dict[str, Slot]:
-        return {name: slot for op in self.ops() for name, slot in op.slots(packing).items()}
+        return {name: slot for op in self.ops for name, slot in op.slots(packing).items()}
+
+    def targets(self) -> dict[str, Target]:
+        return {name: target for op in self.ops for name, target in op.targets().items()}
+
+    def own_weights(self) -> dict[str, Tensor]:
+        return {name: weight for op in self.ops for name, weight in op.own_weights().items()}
+
+    def changes(self) -> int:
+        """Goes up when one of the checkpoint's weights is changed in place."""
+        return sum(weight._version for op in self.ops for weight in op.parameters(recurse=False))
+
+    def attach(self, name: str, adapter: Adapter) -> None:
+        """Requests that are in flight keep the version that they have."""
+        if not isinstance(name, str) or name in ("", BASE):
+            raise ValueError(f"an adapter needs a name other than {BASE!r}, not {name!r}")
+        self.publish(adapter)
+        self.adapters[name] = adapter
+        self.owned_adapters = nn.ModuleList(self.adapters.values())
+
+    def unload_adapter(self, name: str = DEFAULT) -> None:
+        self._adapter(name)
+        del self.adapters[name]
+        self.owned_adapters = nn.ModuleList(self.adapters.values())
+
+    def _adapter(self, name: str) -> Adapter:
+        if (found := self.adapters.get(name)) is None:
+            raise ValueError(f"no adapter is named {name!r}; the model has {list(self.adapters) or 'none'}")
+        return found
+
+    def _chosen(self, name: str | None) -> Adapter | None:
+        return self.adapters.get(DEFAULT) if name is None else None if name == BASE else self._adapter(name)
+
+    def publish(self, adapter: Adapter) -> Version:
+        return adapter.version(self.ops, self.rack, self.dtype)
+
+    def version_of(self, name: str | None = None) -> Version | None:
+        """What a new request for that adapter gets."""
+        return None if (adapter := self._chosen(name)) is None else self.publish(adapter)
 
     def enter(self, batch: Batch) -> Stream:
         return Stream(self.embed(batch.token_ids), None, self.rotary(batch.positions))
@@ -69,12 +105,7 @@ class Model(nn.Module):
 
     def check_tokens(self, tokens: Iterable[int], what: str) -> list[int]:
         """`tokens` as a list, if the model can take them."""
-        try:
-            if isinstance(tokens, bytes | Set | Mapping):
-                raise TypeError
-            ids = list(map(operator.index, tokens.tolist() if isinstance(tokens, Tensor) else tokens))
-        except TypeError:
-            raise ValueError(f"{what} must be a list of integer token ids") from None
+        ids = token_list(tokens, what)
         if not ids:
             raise ValueError(f"{what} is empty")
         if len(ids) > self.max_length:
@@ -89,12 +120,15 @@ class Model(nn.Module):
         sequences: Iterable[Iterable[int]],
         temperature: float | Sequence[float] = 1.0,
         *,
+        adapter: str | None = None,
+        base: bool = False,
         chunk_tokens: int | None = None,
     ) -> list[Tensor]:
         """For each sequence of token ids, the log-prob of every token after the first: fp32, on the CPU.
 
         `temperature` is one number, or one for each sequence. `chunk_tokens` bounds the rows in flight (8,192 on a
-        GPU, 1,024 on CPU); like the choice of batch mates, it changes no bit.
+        GPU, 1,024 on CPU); like the choice of batch mates, it changes no bit. `adapter` names one, and
+        `base` leaves out any. With grad enabled, the results are differentiable in an adapter that a `Trainer` has.
         """
         checked = [self.check_tokens(tokens, f"sequence {i}") for i, tokens in enumerate(sequences)]
         heats = [temperature] * len(checked) if not isinstance(temperature, Iterable) else list(temperature)
@@ -103,71 +137,9 @@ class Model(nn.Module):
         for heat in heats:
             check_temperature(heat, "temperature")
         size = batch_tokens(chunk_tokens, self.device, "chunk_tokens")
-        scores = [torch.empty(0, dtype=torch.float32, device="cpu") for _ in checked]
-        with torch.no_grad(), exact_settings(self.device):
-            for pack in _packs([len(tokens) - 1 for tokens in checked], size):
-                values = self._score([checked[i] for i in pack], [heats[i] for i in pack], size).cpu()
-                for i, own in zip(pack, values.split([len(checked[i]) - 1 for i in pack]), strict=True):
-                    scores[i] = own.clone()
-        return scores
-
-    def _score(self, sequences: list[list[int]], heats: list[float], size: int) -> Tensor:
-        """Goes layer by layer, so that only one layer's keys exist at a time."""
-        page, lengths = page_size(self.states, self.device), [len(tokens) - 1 for tokens in sequences]
-        firsts = [0, *accumulate(math.ceil(length / page) for length in lengths)]
-        pages = list(map(range, firsts, firsts[1:]))
-        inputs, targets, heat = upload(
-            [
-                np.fromiter(chain.from_iterable(tokens[:-1] for tokens in sequences), np.int32),
-                np.fromiter(chain.from_iterable(tokens[1:] for tokens in sequences), np.int32),
-                np.repeat(np.array(heats, np.float32), lengths),
-            ],
-            self.device,
-        )
-        whole = [range(length) for length in lengths]
-        chunks = [whole] if len(whole) > 1 else [[whole[0][first : first + size]] for first in whole[0][::size]]
-        windows = [state.window for state in self.states]
-        batches = [
-            Batch(tokens, dict.fromkeys(windows, ops.Paging.build(spans, pages, page, self.device)), {})
-            for spans, tokens in zip(chunks, inputs.split(size), strict=True)
-        ]
-        streams = [self.enter(batch) for batch in batches]
-        for block in self.blocks:
-            cache = {state: state.allocate(firsts[-1] * page, self.device) for state in block.states}
-            for i, batch in enumerate(batches):
-                streams[i] = block(streams[i], replace(batch, cache=cache))
-        rest = zip(streams, targets[:, None].split(size), heat.split(size), strict=True)
-        return torch.cat([ops.linear_logprobs(self.leave(s), self.head.weight, *more)[:, 0] for s, *more in rest])
-
-
-def check_temperature(value: Any, what: str) -> None:
-    if not (isinstance(value, numbers.Real) and MIN_TEMPERATURE <= float(value) <= MAX_TEMPERATURE):
-        raise ValueError(f"{what} must be from {MIN_TEMPERATURE:g} to {MAX_TEMPERATURE:g}, not {value!r}")
-
-
-def batch_tokens(given: int | None, device: torch.device, what: str) -> int:
-    """The most rows in one forward pass."""
-    if given is None:
-        return 1024 if device.type == "cpu" else 8192
-    return check_count(given, what)
-
-
-def check_count(value: Any, what: str) -> int:
-    if not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ValueError(f"{what} must be a positive integer, not {value!r}")
-    return int(value)
-
-
-def _packs(rows: Sequence[int], size: int) -> Iterator[list[int]]:
-    """Indices of sequences that together have at most `size` rows. A longer one goes alone."""
-    pack: list[int] = []
-    total = 0
-    for i, count in enumerate(rows):
-        if pack and (total + count > size or len(pack) == _SEQUENCES_IN_PACK):
-            yield pack
-            pack, total = [], 0
-        if count:
-            pack.append(i)
-            total += count
-    if pack:
-        yield pack
+        if base and adapter is not None:
+            raise ValueError("give adapter or base=True, not both")
+        scored, chosen = list(map(Scored, checked, map(float, heats))), self._chosen(BASE if base else adapter)
+        if chosen is not None and chosen.trainable and scored and torch.is_grad_enabled():
+            return differentiable_score(self, scored, size, chosen)
+        return score(self, scored, size, None if chosen is None else self.publish(chosen))

@@ -4,7 +4,9 @@ Each module holds an op's contract and its PyTorch reference, which runs on CPU 
 kernels, which run on GPU tensors.
 """
 
+from samebits.ops.activation import Gate
 from samebits.ops.attend import attention, block_sparse_attention
+from samebits.ops.block_loss import block_loss
 from samebits.ops.compressor import compress
 from samebits.ops.exact import ExactSum
 from samebits.ops.formats import Format, Packed, pack, unpack
@@ -13,7 +15,9 @@ from samebits.ops.hyper import Hyper, hyper_read, hyper_write
 from samebits.ops.index import block_scores
 from samebits.ops.latent import Keys, token_sparse_attention
 from samebits.ops.lightning import select_tokens, token_scores
-from samebits.ops.matmul import Gate, head_linear, linear
+from samebits.ops.lightning_loss import lightning_loss
+from samebits.ops.lora import Lora
+from samebits.ops.matmul import head_linear, linear
 from samebits.ops.moe import experts
 from samebits.ops.norm import add_norm
 from samebits.ops.paging import Paging, page_size
@@ -31,12 +35,14 @@ __all__ = [
     "Heads",
     "Hyper",
     "Keys",
+    "Lora",
     "Packed",
     "Paging",
     "Rope",
     "Routing",
     "add_norm",
     "attention",
+    "block_loss",
     "block_scores",
     "block_sparse_attention",
     "compress",
@@ -44,6 +50,7 @@ __all__ = [
     "head_linear",
     "hyper_read",
     "hyper_write",
+    "lightning_loss",
     "linear",
     "linear_logprobs",
     "logprobs",

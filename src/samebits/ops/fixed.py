@@ -36,6 +36,24 @@ def matmul(x: Tensor, weight: Tensor) -> Tensor:
     return products[0][:rows].contiguous() if tiles == 1 else torch.cat(products)[:rows]
 
 
+def matmul_each(x: Tensor, weights: Tensor) -> Tensor:
+    """`matmul` of `x [rows, matrices, K]` by `[matrices, N, K]`."""
+    products = list(map(matmul, x.unbind(1), weights.unbind()))
+    return products[0][:, None] if len(products) == 1 else torch.stack(products, 1)
+
+
+def total(x: Tensor, dim: int) -> Tensor:
+    """The sum along `dim`, by adding halves, so that the order follows the length alone, on any device."""
+    x = x.movedim(dim, 0)
+    while len(x) > 1:
+        half = len(x) // 2
+        folded = x[:half] + x[half : 2 * half]
+        if len(x) % 2:
+            folded[0] += x[-1]
+        x = folded
+    return x[0]
+
+
 def sigmoid(x: Tensor) -> Tensor:
     """`torch.sigmoid` gives other bits in the scalar tail of a vector; `exp` does not."""
     return x.neg().exp_().add_(1).reciprocal_()

@@ -1,12 +1,13 @@
 """What the ops' backward passes share."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from samebits.ops.backend import require
-from samebits.ops.exact import ExactSum
+from samebits.ops.exact import ExactSum, exact_total
 from samebits.ops.formats import Packed, Rows
 
 
@@ -31,6 +32,25 @@ def sum_for(cache: Rows, given: ExactSum | None, device: torch.device) -> ExactS
 def gradient_of(cache: Rows, total: ExactSum, given: ExactSum | None) -> Tensor | None:
     """What autograd gets for a cache: nothing if the caller keeps the sum."""
     return total.value(cache.dtype) if given is None and _wanted([cache]) else None
+
+
+def repeat(weight: Tensor, count: int, total: ExactSum | None = None) -> Tensor:
+    """`[count, *weight.shape]`. The copies' gradients are added exactly: into `total`, or else for autograd."""
+    return _Repeat.apply(weight, count, total)
+
+
+class _Repeat(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, count: int, total: ExactSum | None) -> Tensor:
+        ctx.total = total
+        return weight.expand(count, *weight.shape).clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, None, None]:
+        if ctx.total is None:
+            return exact_total(upstream, upstream.dtype), None, None
+        ctx.total.add(upstream)
+        return None, None, None
 
 
 def _wanted(inputs: Iterable[Rows | None]) -> bool:

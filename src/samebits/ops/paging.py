@@ -1,6 +1,7 @@
 """Where each packed row sits in its sequence, and where that sequence's keys sit in a cache."""
 
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -39,6 +40,16 @@ class Spans(NamedTuple):
     @property
     def rows(self) -> list[range]:
         return [range(*ends) for ends in pairwise(self.cuts)]
+
+    def groups(self, rows: int) -> Iterator[tuple[slice, "Spans"]]:
+        """As many spans at a time as have at most `rows`, or one. Their rows count from the group's first."""
+        first = 0
+        while first < len(self.cuts) - 1:
+            base = self.cuts[first]
+            last = max(first + 1, bisect_right(self.cuts, base + rows) - 1)
+            cuts = [cut - base for cut in self.cuts[first : last + 1]]
+            yield slice(base, self.cuts[last]), Spans(cuts, self.bounds[first : last + 1] - base)
+            first = last
 
 
 @dataclass(frozen=True, eq=False)

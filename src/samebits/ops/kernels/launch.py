@@ -77,6 +77,14 @@ def half_precision(x: Tensor, layout: Callable[[Tensor], Tensor] = aligned) -> T
     return layout(x)
 
 
+def operand(x: Tensor) -> Tensor:
+    """As `half_precision(x, strided)`, for rows of any width: a gradient has as many columns as a weight has rows."""
+    if spare := -x.shape[-1] % 8:
+        ready = x.stride(-1) == 1 and x.data_ptr() % 16 == 0 and not any(step % 8 for step in x.stride()[:-1])
+        return x if ready else torch.nn.functional.pad(x, (0, spare))[..., :-spare]
+    return half_precision(x, strided)
+
+
 def member(value: Any) -> Any:
     """Triton 3.6 cannot take None inside a tuple, so 0 stands for it there, and a constant beside it says so."""
     return tl.constexpr(0) if value is None else value

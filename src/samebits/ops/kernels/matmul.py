@@ -6,10 +6,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from samebits.ops.kernels.launch import Source, aligned, begin, cdiv, chip, half_precision, launch, program, strided
-from samebits.ops.kernels.product import Tiles, multiply, place, write
-from samebits.ops.matmul import Gate
+from samebits.ops.activation import Gate
+from samebits.ops.kernels.launch import Source, aligned, begin, cdiv, chip, half_precision, launch, operand, program
+from samebits.ops.kernels.product import Adapted, Tiles, adapted, multiply, place, shrink_tiles, write
+from samebits.ops.lora import Lora
 
 # For up to 8 and up to 16 rows: narrow tiles keep every core reading.
 THIN = {
@@ -34,21 +36,50 @@ def choose_tiles(rows: int, outputs: int, cores: int) -> Tiles:
     return min(WIDE, key=lambda tiles: cdiv(cdiv(rows, tiles.m) * cdiv(outputs, tiles.n), cores) * WIDE[tiles])
 
 
-def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, gate: Gate | None, fp32: bool, tiles: Tiles | None = None
+def product(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    gate: Gate | None,
+    fp32: bool,
+    lora: Lora | None,
+    shrunk: Tensor | None,
+    transposed: bool,
+    tiles: Tiles | None = None,
 ) -> Tensor:
-    x, weight = half_precision(x, strided), half_precision(weight)
-    (rows, groups, depth), columns = x.shape, weight.shape[1] // (1 if gate is None else 2)
-    out = x.new_empty(rows, groups, columns, dtype=torch.float32 if fp32 else x.dtype)
-    tiles = (tiles or choose_tiles(rows, groups * weight.shape[1], chip().cores)).fitted()
+    x, weight, outputs = operand(x), half_precision(weight), weight.shape[1 + transposed]
+    rows, groups, _ = x.shape
+    out = x.new_empty(rows, groups, outputs // (1 if gate is None else 2), dtype=torch.float32 if fp32 else x.dtype)
+    tiles = (tiles or choose_tiles(max(rows, 64 * transposed), groups * outputs, chip().cores)).fitted()
+    _launch(x, tiles.weight(weight, gate, transposed), bias, adapted(lora, shrunk), out, gate, transposed, tiles)
+    return out
+
+
+def shrink(x: Tensor, lora: Lora, transposed: bool = False, fp32: bool = False) -> Tensor:
+    out = x.new_empty(*x.shape[:2], lora.rank, dtype=torch.float32 if fp32 else x.dtype)
+    rows = 16 if len(x) <= 16 else 32 if out.numel() <= 128 * 64 * chip().cores else 128
+    _launch(operand(x), None, None, adapted(lora, out), out, None, transposed, shrink_tiles(rows, lora.rank))
+    return out
+
+
+def _launch(
+    x: Tensor,
+    weight: Tensor | TensorDescriptor | None,
+    bias: Tensor | None,
+    lora: Adapted | None,
+    out: Tensor,
+    gate: Gate | None,
+    transposed: bool,
+    tiles: Tiles,
+) -> None:
+    (rows, groups, depth), columns = x.shape, out.shape[2]
     launch(
         _linear,
         (cdiv(rows, tiles.m) * cdiv(columns, tiles.columns(gate)), groups),
-        *(tiles.input(x), tiles.weight(weight, gate), None if bias is None else aligned(bias), out),
+        *(tiles.input(x), weight, None if bias is None else aligned(bias), lora, out),
         *(rows, columns, depth, *x.stride()[:2]),
-        **tiles.options(depth, gate),
+        **tiles.options(depth, gate, transposed),
     )
-    return out
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -56,6 +87,7 @@ def _linear(
     x: "Source",
     w: "Source",
     bias: tl.tensor,
+    lora: Adapted,
     out: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
@@ -67,13 +99,16 @@ def _linear(
     BN: tl.constexpr,
     BK: tl.constexpr,
     RAGGED_K: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:
     begin()
     COLUMNS: tl.constexpr = BN if GATE is None else BN // 2
     m, n = place(tl.program_id(0), tl.cdiv(M, BM), tl.cdiv(N, COLUMNS))
     rows, group, column = m * BM + tl.arange(0, BM), tl.program_id(1), n * COLUMNS
     offsets, live = rows.to(tl.int64) * row_stride + program(1) * group_stride, rows < M
+    targets = rows.to(tl.int64) * tl.num_programs(1) + group
     y = multiply(
-        x, (m * BM, group), offsets, live, w, group, column, N, K, bias, out.dtype.element_ty, GATE, BN, BK, RAGGED_K
+        *(x, (m * BM, group), offsets, live, w, group, column, N, K, bias, lora, rows, targets),
+        *(out.dtype.element_ty, GATE, BN, BK, RAGGED_K, TRANSPOSED),
     )
-    write(out, rows.to(tl.int64) * tl.num_programs(1) + group, live, column, N, y)
+    write(out, targets, live, column, N, y)

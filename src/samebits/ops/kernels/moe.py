@@ -1,19 +1,18 @@
-"""Grouped experts.
-
-A *pair* is one slot of one row. A tile holds pairs of one expert. The gated result is stored tile by tile, and the
-experts' outputs pair by pair.
-"""
+"""Grouped experts. A tile holds sorted pairs of one expert."""
 
 import math
+from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
+from samebits.ops.activation import Gate
+from samebits.ops.grouped import Plan
 from samebits.ops.kernels.launch import Source, aligned, begin, cdiv, half_precision, launch, program
-from samebits.ops.kernels.product import Tiles, multiply, place, write
-from samebits.ops.matmul import Gate
+from samebits.ops.kernels.product import Adapted, Tiles, adapted, multiply, place, shrink_tiles, write
+from samebits.ops.lora import Lora
 
 # By the most pairs for each expert, on average, that they suit.
 TILINGS = {
@@ -24,53 +23,79 @@ TILINGS = {
 }
 
 
-def experts(
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    gate: Gate,
-    weigh_first: bool,
-    tiles: Tiles | None = None,
-) -> Tensor:
-    x, ids, weights = half_precision(x), aligned(ids), aligned(weights)
-    (rows, slots), pairs, hidden = ids.shape, ids.numel(), x.shape[1]
-    tiles = (tiles or next(each for most, each in TILINGS.items() if pairs <= most * len(down))).fitted()
-    if rows <= tiles.m == 16:
-        # Every expert's rows fit one tile, which finds them itself.
-        count, work = pairs, None
-    else:
-        count = pairs // tiles.m + min(len(down), pairs)
-        work = ids.new_empty(count, 2 + tiles.m)
-        scan = 512 if pairs <= 1024 else 4096
-        launch(_plan, (len(down),), ids, work, pairs, count, BM=tiles.m, SCAN=scan, warps=scan // 512)
+class Work(NamedTuple):
+    tiles: Tiles
+    listings: int
+    listed: Tensor | None  # for each tile, its expert, its number of pairs and the first's place among the sorted ones
+    places: int  # rows of a sorted tensor
 
-    gated, outputs = x.new_empty(count * tiles.m, down.shape[2]), x.new_empty(pairs, hidden)
-    for source, weight, target, activation in [
-        (x, gate_up, gated, gate),
-        (tiles.input(gated[:, None]), down, outputs, None),
-    ]:
-        launch(
-            _grouped,
-            (count * cdiv(target.shape[1], tiles.columns(activation)),),
-            *(source, tiles.weight(half_precision(weight), activation), target, ids, work),
-            weights if weigh_first and activation else None,
-            *(rows, count, target.shape[1], weight.shape[2]),
-            SLOTS=slots,
-            **tiles.options(weight.shape[2], activation),
-        )
-    out = torch.empty_like(x)
+
+def plan(ids: Tensor, experts: int, needs_order: bool, tiles: Tiles | None = None) -> Plan:
+    ids, pairs = aligned(ids), ids.numel()
+    tiles = (tiles or next(each for most, each in TILINGS.items() if pairs <= most * experts)).fitted()
+    if len(ids) <= tiles.m == 16 and not needs_order:
+        # Every expert's rows fit one tile, which finds them itself.
+        return Plan(ids, None, Work(tiles, pairs, None, pairs * tiles.m))
+    count = pairs // tiles.m + min(experts, pairs)
+    order, listed, scan = ids.new_empty(pairs), ids.new_empty(count, 4), 512 if pairs <= 1024 else 4096
+    launch(_plan, (experts,), ids, order, listed, pairs, count, BM=tiles.m, SCAN=scan, warps=scan // 512)
+    return Plan(ids, order, Work(tiles, count, listed, pairs))
+
+
+def shrink(x: Tensor, pairs: Plan, lora: Lora, spread: bool, transposed: bool) -> Tensor:
+    out, tiles = x.new_empty(pairs.work.places, lora.rank), shrink_tiles(pairs.work.tiles.m, lora.rank)
+    _launch(x, pairs, None, adapted(lora, out), None, out, spread, transposed, None, tiles)
+    return out
+
+
+def multiply_pairs(
+    x: Tensor,
+    pairs: Plan,
+    weight: Tensor,
+    lora: Lora | None,
+    shrunk: Tensor | None,
+    spread: bool,
+    transposed: bool,
+    gate: Gate | None = None,
+    weights: Tensor | None = None,
+) -> Tensor:
+    tiles, columns = pairs.work.tiles, weight.shape[1 + transposed] // (1 if gate is None else 2)
+    out = x.new_empty(pairs.work.places if spread else pairs.ids.numel(), columns)
+    source = tiles.weight(half_precision(weight), gate, transposed)
+    _launch(x, pairs, source, adapted(lora, shrunk), weights, out, spread, transposed, gate, tiles)
+    return out
+
+
+def _launch(
+    x: Tensor,
+    pairs: Plan,
+    weight: Tensor | TensorDescriptor | None,
+    lora: Adapted | None,
+    weights: Tensor | None,
+    out: Tensor,
+    spread: bool,
+    transposed: bool,
+    gate: Gate | None,
+    tiles: Tiles,
+) -> None:
+    x, (rows, slots) = half_precision(x), pairs.ids.shape
     launch(
-        _combine,
-        (rows, cdiv(hidden, 1024)),
-        outputs,
-        None if weigh_first else weights,
-        out,
-        hidden,
+        _grouped,
+        (pairs.work.listings * cdiv(out.shape[1], tiles.columns(gate)),),
+        *(x if spread else tiles.input(x[:, None]), weight, lora, out, pairs.ids, pairs.order, pairs.work.listed),
+        *(None if weights is None else aligned(weights), rows, pairs.work.listings, out.shape[1], x.shape[1]),
         SLOTS=slots,
-        BLOCK=1024,
+        SPREAD=spread,
+        **tiles.options(x.shape[1], gate, transposed),
     )
+
+
+def combine(outputs: Tensor, slots: int, weights: Tensor | None) -> Tensor:
+    out, weights = (
+        outputs.new_empty(len(outputs) // slots, outputs.shape[1]),
+        None if weights is None else aligned(weights),
+    )
+    launch(_combine, (len(out), cdiv(out.shape[1], 1024)), outputs, weights, out, out.shape[1], SLOTS=slots, BLOCK=1024)
     return out
 
 
@@ -82,9 +107,15 @@ def _first_tile(expert: tl.tensor, pairs_before: tl.tensor, BM: tl.constexpr) ->
 
 @triton.jit(do_not_specialize=["pairs", "tiles"])
 def _plan(
-    ids: tl.tensor, work: tl.tensor, pairs: tl.tensor, tiles: tl.tensor, BM: tl.constexpr, SCAN: tl.constexpr
+    ids: tl.tensor,
+    order: tl.tensor,
+    work: tl.tensor,
+    pairs: tl.tensor,
+    tiles: tl.tensor,
+    BM: tl.constexpr,
+    SCAN: tl.constexpr,
 ) -> None:
-    """One program for each expert lists its tiles in `work`: the expert, a count, then that many pairs, in order."""
+    """One program for each expert sorts its pairs and lists its tiles."""
     begin()
     expert = tl.program_id(0)
     lanes = tl.arange(0, SCAN)
@@ -97,21 +128,24 @@ def _plan(
     for first in range(0, pairs, SCAN):
         mine = (tl.load(ids + first + lanes, mask=first + lanes < pairs, other=-1) == expert).to(tl.int32)
         rank = found + tl.cumsum(mine, 0) - 1
-        tl.store(work + (start + rank // BM) * (2 + BM) + 2 + rank % BM, first + lanes, mask=mine != 0)
+        tl.store(order + before + rank, first + lanes, mask=mine != 0)
         found += tl.sum(mine)
     stop = tl.where(expert == tl.num_programs(0) - 1, tiles, _first_tile(expert + 1, before + found, BM))
     for first in range(start, stop, 128):
         tile = first + tl.arange(0, 128)
-        tl.store(work + tile * (2 + BM), expert, mask=tile < stop)
-        tl.store(work + tile * (2 + BM) + 1, tl.minimum(found - (tile - start) * BM, BM), mask=tile < stop)
+        tl.store(work + tile * 4, expert, mask=tile < stop)
+        tl.store(work + tile * 4 + 1, tl.minimum(found - (tile - start) * BM, BM), mask=tile < stop)
+        tl.store(work + tile * 4 + 2, before + (tile - start) * BM, mask=tile < stop)
 
 
 @triton.jit(do_not_specialize=["rows", "tiles"])
 def _grouped(
     x: "Source",
     w: "Source",
+    lora: Adapted,
     out: tl.tensor,
     ids: tl.tensor,
+    order: tl.tensor,
     work: tl.tensor,
     weights: tl.tensor,
     rows: tl.tensor,
@@ -119,11 +153,13 @@ def _grouped(
     N: tl.tensor,
     K: tl.tensor,
     SLOTS: tl.constexpr,
+    SPREAD: tl.constexpr,
     GATE: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
     RAGGED_K: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:
     begin()
     COLUMNS: tl.constexpr = BN if GATE is None else BN // 2
@@ -131,27 +167,27 @@ def _grouped(
     lanes = tl.arange(0, BM)
     if work is None:
         # There is a tile for each pair. The first pair of an expert does the work of all its pairs.
-        expert = tl.load(ids + tile)
+        expert, first = tl.load(ids + tile), tile * BM
         pairs = tl.full((BM,), -1, tl.int32)
         for slot in tl.static_range(SLOTS):
             pair = lanes * SLOTS + slot
             pairs = tl.where(tl.load(ids + pair, mask=lanes < rows, other=-1) == expert, pair, pairs)
         idle = tl.min(tl.where(pairs < 0, tile, pairs)) != tile
     else:
-        entry = work + tile * (2 + BM)
-        expert, count = tl.load(entry), tl.load(entry + 1)
-        pairs = tl.load(entry + 2 + lanes, mask=lanes < count, other=-1)
+        expert, count, first = tl.load(work + tile * 4), tl.load(work + tile * 4 + 1), tl.load(work + tile * 4 + 2)
+        pairs = tl.load(order + first + lanes, mask=lanes < count, other=-1)
         idle = count <= 0
     if idle:
         return
-    own, live, column = tile * BM + lanes, pairs >= 0, n * COLUMNS
-    offsets = (own if GATE is None else pairs // SLOTS).to(tl.int64) * K
+    own, live, column = first + lanes, pairs >= 0, n * COLUMNS
+    offsets = (pairs // SLOTS if SPREAD else own).to(tl.int64) * K
     y = multiply(
-        x, (tile * BM, 0), offsets, live, w, expert, column, N, K, None, out.dtype.element_ty, GATE, BN, BK, RAGGED_K
+        *(x, (first, 0), offsets, live, w, expert, column, N, K, None, lora, pairs // SLOTS, own),
+        *(out.dtype.element_ty, GATE, BN, BK, RAGGED_K, TRANSPOSED),
     )
     if weights is not None:
         y *= tl.load(weights + pairs, mask=live, other=0.0)[:, None]
-    write(out, pairs if GATE is None else own, live, column, N, y)
+    write(out, own if SPREAD or w is None else pairs, live, column, N, y)
 
 
 @triton.jit

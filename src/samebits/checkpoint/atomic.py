@@ -1,0 +1,26 @@
+"""Writing files so that a crash leaves each of them whole."""
+
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+
+def write_files(folder: Path, writers: Mapping[str, Callable[[Path], object]]) -> None:
+    """All are written and flushed under other names first. Then they replace the old ones, in this order."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
+        for name, write in writers.items():
+            write(Path(scratch, name))
+            _flush(Path(scratch, name))
+        for name in writers:
+            Path(scratch, name).replace(folder / name)
+    _flush(folder)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

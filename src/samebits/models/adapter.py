@@ -1,0 +1,131 @@
+"""An adapter's fp32 weights, and their way to a version and back."""
+
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from samebits import ops
+from samebits.layers.targets import Pair, Trained, of_indexer
+from samebits.layers.versions import Arranged, Rack, RowVersions, Version
+from samebits.layers.weights import Op
+from samebits.ops.lora import Factors
+
+Part = Literal["model", "indexer"]  # each learns from a loss of its own
+
+
+def part_of(name: str) -> Part:
+    return "indexer" if of_indexer(name) else "model"
+
+
+def factor_names(module: str) -> tuple[str, str]:
+    return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
+
+
+def _tensors(arranged: Factors | Tensor) -> list[Tensor]:
+    return [arranged] if isinstance(arranged, Tensor) else [each for each in arranged[:2] if each is not None]
+
+
+def _mapped(arranged: Factors | Tensor, tensors: Sequence[Tensor]) -> Factors | Tensor:
+    if isinstance(arranged, Tensor):
+        return tensors[0]
+    return Factors(tensors[0], tensors[1] if tensors[1:] else None, arranged.first)
+
+
+class Adapter(nn.Module):
+    """`weights` are views of one buffer for each part. A module in `alphas` changes by `alpha / rank * B @ A`."""
+
+    def __init__(
+        self, tensors: Mapping[str, Tensor], alphas: Mapping[str, float], device: torch.device, trainable: bool
+    ) -> None:
+        super().__init__()
+        self.alphas, self.trainable, self.lock = dict(alphas), trainable, threading.RLock()
+        self.shapes = {name: tensors[name].shape for name in sorted(tensors)}
+        self.flat: dict[Part, Tensor] = {}
+        self.weights: dict[str, Tensor] = {}
+        for part in dict.fromkeys(map(part_of, self.shapes)):
+            size = sum(shape.numel() for name, shape in self.shapes.items() if part_of(name) == part)
+            self.flat[part] = torch.empty(size, dtype=torch.float32, device=device)
+            for name, view in self.views(part, self.flat[part]).items():
+                view.copy_(tensors[name].detach())
+                self.weights[name] = self._parameters[name] = nn.Parameter(view, trainable)
+        self._published: tuple[int, Version] | None = None
+
+    def views(self, part: Part, flat: Tensor) -> dict[str, Tensor]:
+        """A buffer like that part's, by name."""
+        shapes = {name: shape for name, shape in self.shapes.items() if part_of(name) == part}
+        pieces = flat.split([shape.numel() for shape in shapes.values()])
+        return {name: piece.view(shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=True)}
+
+    def _by_op(self, modules: Sequence[Op]) -> Iterator[tuple[Op, list[str], list[str]]]:
+        for op in modules:
+            adapted = [name for name in op.targets() if name in self.alphas]
+            own = [name for name in op.own_weights() if name in self.weights]
+            if adapted or own:
+                yield op, adapted, own
+
+    def _arrange(self, op: Op, adapted: list[str], own: list[str], weights: Mapping[str, Tensor]) -> Arranged:
+        pairs = {}
+        for module in adapted:
+            a, b = (weights[name] for name in factor_names(module))
+            pairs[module] = Pair(a, b * (self.alphas[module] / b.shape[-1]))
+        return op.arrange(Trained(pairs, {name: weights[name] for name in own}))
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def version(self, modules: Sequence[Op], rack: Rack, dtype: torch.dtype) -> Version:
+        """The weights as they are now. They are published anew after any change in place."""
+        with self.lock:
+            changes = sum(flat._version for flat in self.flat.values())
+            if self._published is None or self._published[0] != changes:
+                if not all(flat.isfinite().all() for flat in self.flat.values()):
+                    raise FloatingPointError("the adapter has weights that are not finite")
+                self._published = None  # so that its memory can be used again
+                tensors, originals = {}, dict[str, Tensor]()
+                for op, adapted, own in self._by_op(modules):
+                    originals |= op.own_weights()
+                    for key, each in self._arrange(op, adapted, own, self.weights).items():
+                        precision = torch.float32 if isinstance(each, Tensor) else dtype
+                        tensors[key] = _mapped(each, [t.to(rack.device, precision, copy=True) for t in _tensors(each)])
+                self._published = changes, rack.publish(tensors, originals)
+            return self._published[1]
+
+    def gradients(self, modules: Sequence[Op], found: Mapping[str, Sequence[Tensor]]) -> dict[str, Tensor]:
+        """From the gradients of a version's tensors, those of the weights that they were arranged from."""
+        leaves = {name: weight.detach().requires_grad_() for name, weight in self.weights.items()}
+        with torch.enable_grad():
+            for op, adapted, own in self._by_op(modules):
+                arranged = self._arrange(op, adapted, own, leaves)
+                if keys := [key for key in arranged if key in found]:
+                    outputs = [tensor for key in keys for tensor in _tensors(arranged[key])]
+                    torch.autograd.backward(outputs, [gradient for key in keys for gradient in found[key]])
+        return {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
+
+
+class Gradients:
+    """The exact sums for the tensors of a version that learn, as views of one `total`."""
+
+    def __init__(self, version: Version, parts: Collection[Part], rack: Rack) -> None:
+        learning = {key: _tensors(each) for key, each in version.tensors.items() if part_of(key) in parts}
+        size = sum(tensor.numel() for tensors in learning.values() for tensor in tensors)
+        self.version, self.parts, self.total = version, parts, ops.ExactSum.zeros([size], rack.device)
+        self._shapes = {key: [tensor.shape for tensor in tensors] for key, tensors in learning.items()}
+        high, low = map(self._views, self.total)
+        self.sums = {key: tuple(map(ops.ExactSum, high[key], low[key])) for key in learning}
+        leaves = {
+            key: _mapped(version.tensors[key], [tensor.detach().requires_grad_() for tensor in tensors])
+            for key, tensors in learning.items()
+        }
+        self.rows = RowVersions(rack.layout, [replace(version, tensors={**version.tensors, **leaves})], sums=self.sums)
+
+    def _views(self, flat: Tensor) -> dict[str, list[Tensor]]:
+        pieces = iter(flat.split([shape.numel() for shapes in self._shapes.values() for shape in shapes]))
+        return {key: [next(pieces).view(shape) for shape in shapes] for key, shapes in self._shapes.items()}
+
+    def values(self, factors: Mapping[Part, float]) -> dict[str, list[Tensor]]:
+        """The sums, each converted once, and times its part's factor."""
+        sums = self._views(self.total.value(torch.float64))
+        return {key: [(each * factors[part_of(key)]).float() for each in tensors] for key, tensors in sums.items()}

@@ -1,0 +1,192 @@
+"""A training pass over one pack.
+
+It goes layer by layer, with the engine's own forward. A layer's `keys` runs on all rows at once. Its `queries` runs and
+is differentiated a chunk at a time, adding the caches' gradients as integers; those then go back through `keys`. The
+graphs are the same whatever the chunks, with or without recomputation, so autograd adds in the same order.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from samebits import ops
+from samebits.layers.batch import KeyGradients, Stream
+from samebits.layers.block import Block
+from samebits.models.adapter import Gradients, part_of
+from samebits.models.pack import Chunk, Pack, Scored
+from samebits.ops.formats import Packed, Rows, stand_in
+from samebits.ops.gradients import link
+
+if TYPE_CHECKING:
+    from samebits.models.model import Model
+
+Values = list[Any]  # a stream's tensors, then any queries; each has a row for each token, or is None
+
+
+def _values(stream: Stream) -> Values:
+    return [stream.branch, stream.residual, stream.shares, stream.picks]
+
+
+def _stream(values: Values, ropes: Sequence[ops.Rope], rows: slice) -> Stream:
+    turns = [rope._replace(cos=rope.cos[rows], sin=rope.sin[rows]) for rope in ropes]
+    return Stream(values[0], values[1], turns, values[2], values[3])
+
+
+def _learns(value: Rows | None) -> bool:
+    return (tensor := link(value)) is not None and tensor.requires_grad
+
+
+def _leaf(value: Rows | None, rows: slice, learns: bool) -> Rows | None:
+    if isinstance(value, Packed):
+        some = value.map(lambda plane: plane[rows])
+        return replace(some, link=stand_in(some.shape, some.dtype, some.codes.device).requires_grad_(learns))
+    return None if value is None else value.detach()[rows].requires_grad_(learns and value.is_floating_point())
+
+
+def _backward(roots: Iterable[tuple[Rows | None, Tensor | None]], leaves: Values) -> Values:
+    live = [(link(value), gradient) for value, gradient in roots if gradient is not None and _learns(value)]
+    if live:
+        outputs, gradients = zip(*live, strict=True)
+        torch.autograd.backward(outputs, gradients)
+    return [None if (tensor := link(leaf)) is None else tensor.grad for leaf in leaves]
+
+
+def _gather(wholes: Values, values: Values, chunk: Chunk, pack: Pack) -> None:
+    """Put a chunk's rows into `wholes`, which starts empty."""
+    if not wholes:
+        alone, rows = len(pack.chunks) == 1, sum(pack.lengths)
+        wholes += [x if x is None or alone else x.new_empty(rows, *x.shape[1:]) for x in values]
+    for whole, value in zip(wholes, values, strict=True):
+        if whole is not value:
+            whole[chunk.rows] = value
+
+
+class _Run(NamedTuple):
+    leaves: Values
+    outputs: Values
+    loss: Tensor | None
+
+
+class _Chunked:
+    """A function of each row by itself. The graphs from `forward` are kept if it runs with grad, or else made again."""
+
+    def __init__(
+        self, function: Callable[[Values, Chunk], tuple[Values, Tensor | None]], inputs: Values, pack: Pack
+    ) -> None:
+        self.function, self.inputs, self.pack = function, inputs, pack
+        self.kept: deque[_Run] = deque()
+
+    def _run(self, chunk: Chunk) -> _Run:
+        leaves = [_leaf(value, chunk.rows, _learns(value)) for value in self.inputs]
+        return _Run(leaves, *self.function(leaves, chunk))
+
+    def forward(self) -> Values:
+        wholes: Values = []
+        for chunk in self.pack.chunks:
+            run = self._run(chunk)
+            _gather(wholes, [_leaf(value, slice(None), False) for value in run.outputs], chunk, self.pack)
+            if torch.is_grad_enabled():
+                self.kept.append(run)
+        return wholes
+
+    def backward(self, upstream: Values, losses: ops.ExactSum) -> Values:
+        wholes: Values = []
+        for chunk in self.pack.chunks:
+            run = self.kept.popleft() if self.kept else self._run(chunk)
+            roots = [(x, dx[chunk.rows]) for x, dx in zip(run.outputs, upstream, strict=False) if dx is not None]
+            if run.loss is not None:
+                losses.add(run.loss.detach())
+                roots.append((run.loss, torch.ones_like(run.loss)))
+            _gather(wholes, _backward(roots, run.leaves), chunk, self.pack)
+            del run, roots
+        upstream.clear()  # the caller's list would hold the memory
+        return wholes
+
+
+class _Layer:
+    """Constructing it runs `keys`."""
+
+    def __init__(
+        self, block: Block, inputs: Values, below: bool, ropes: Sequence[ops.Rope], pack: Pack, index: bool, dense: bool
+    ) -> None:
+        recording = torch.is_grad_enabled()
+        self.leaves, self.cache = [_leaf(x, slice(None), below and recording) for x in inputs], pack.cache(block.states)
+        middle, queries = block.keys(
+            _stream(self.leaves, ropes, slice(None)), replace(pack.whole.batch, cache=self.cache)
+        )
+        cache: dict[Any, Any] = {state: _leaf(rows, slice(None), False) for state, rows in self.cache.items()}
+        self.sums = sums = KeyGradients(cache)
+        settings: dict[str, Any] = {"gradients": sums if recording else None, "index_loss": index and recording}
+
+        def rest(values: Values, chunk: Chunk) -> tuple[Values, Tensor | None]:
+            batch = replace(chunk.batch, cache=cache, dense=dense, **settings)
+            out = block.queries(_stream(values, ropes, chunk.rows), values[4:], batch)
+            return _values(out), out.index_loss
+
+        self.queries = _Chunked(rest, [None, *_values(middle)[1:], *queries], pack)
+
+    def backward(self, upstream: Values, losses: ops.ExactSum) -> Values:
+        roots = list(zip(self.queries.inputs, self.queries.backward(upstream, losses), strict=True))
+        while self.sums:
+            state, total = self.sums.popitem()
+            roots.append((self.cache[state], total.value(state.dtype)))
+            del total
+        return _backward(roots, self.leaves)
+
+
+class Tape:
+    """Constructing it runs the forward pass, which gives `logprobs`: one tensor on the device, for all sequences.
+
+    `size` bounds a chunk, which is at least one span. With `dense`, attention ignores the indexers.
+    """
+
+    def __init__(
+        self,
+        model: "Model",
+        sequences: Sequence[Scored],
+        size: int,
+        gradients: Gradients,
+        recompute: bool = True,
+        dense: bool = False,
+    ) -> None:
+        span, index = model.numerics.span, "indexer" in gradients.parts
+        pack = Pack(sequences, max(span, size // span * span), model.states, gradients.rows, span, model.device)
+        with torch.no_grad():
+            stream = model.enter(pack.whole.batch)
+        values, ropes, below = _values(stream), stream.ropes, False
+        del stream
+        self._layers: list[_Layer | Callable[[], _Layer]] = []
+        for block in model.blocks:
+            parts = {part_of(key) for key in gradients.sums if key.startswith(f"{block.scope}.")}
+            start = partial(_Layer, block, values, below, ropes, pack, index, dense)
+            with torch.set_grad_enabled(not recompute and (below or bool(parts))):
+                layer = start()
+                values = layer.queries.forward()
+            if below or parts:
+                self._layers.append(start if recompute else layer)
+            below |= "model" in parts
+            del layer, start
+
+        def head(values: Values, chunk: Chunk) -> tuple[Values, None]:
+            x = model.leave(_stream(values, (), chunk.rows))
+            return [model.head.logprobs(x, chunk.batch.versions, chunk.targets, chunk.heat)], None
+
+        self._head = _Chunked(head, [_leaf(x, slice(None), below) for x in values], pack)
+        with torch.enable_grad():
+            (self.logprobs,) = self._head.forward()
+
+    @torch.enable_grad()
+    def backward(self, upstream: Tensor) -> ops.ExactSum:
+        """Add to the gradients, given that of `logprobs`. Returns the sum of the indexers' losses. It runs once."""
+        losses = ops.ExactSum.zeros((), upstream.device)
+        gradient = self._head.backward([upstream], losses)
+        del self._head
+        while self._layers:
+            layer = self._layers.pop()
+            gradient = (layer if isinstance(layer, _Layer) else layer()).backward(gradient, losses)
+        return losses

@@ -1,0 +1,57 @@
+"""The gated activation. Products fuse it, except in training, which keeps its input."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from samebits.ops import fixed
+from samebits.ops.backend import with_kernel
+
+
+class Gate(NamedTuple):
+    """`g * sigmoid(alpha * g) * (u + shift)`, with `g <= limit` and `|u| <= limit`. The defaults give SwiGLU."""
+
+    alpha: float = 1.0
+    limit: float = math.inf
+    shift: float = 0.0
+
+
+def _clamped(y: Tensor, gate: Gate) -> tuple[Tensor, Tensor]:
+    g, u = y.float().chunk(2, -1)
+    return g.clamp(max=gate.limit), u.clamp(-gate.limit, gate.limit)
+
+
+@with_kernel("activation.activate")
+def activate(y: Tensor, gate: Gate, weights: Tensor | None = None) -> Tensor:
+    """The first half of `y [rows, 2 * width]` gates the second. Times fp32 `weights [rows]`, and rounded once."""
+    g, u = _clamped(y, gate)
+    gated = g * fixed.sigmoid(g * gate.alpha) * (u + gate.shift)
+    return (gated if weights is None else gated * weights[:, None]).to(y.dtype)
+
+
+@with_kernel("activation.backward")
+def activate_backward(y: Tensor, gate: Gate, weights: Tensor | None, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The gradients of `y` and `weights`."""
+    (g, u), (raw_g, raw_u), upstream = _clamped(y, gate), y.chunk(2, -1), upstream.float()
+    s = fixed.sigmoid(g * gate.alpha)
+    d = upstream if weights is None else upstream * weights[:, None]
+    dg = (d * (u + gate.shift) * s * (1 + gate.alpha * g * (1 - s))).masked_fill_(raw_g.float() > g, 0)
+    du = (d * g * s).masked_fill_(raw_u.float().abs() > gate.limit, 0)
+    dweights = None if weights is None else fixed.total(upstream * (g * s * (u + gate.shift)), 1)
+    return torch.cat([dg, du], 1).to(y.dtype), dweights
+
+
+class Activate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, gate: Gate) -> Tensor:
+        ctx.save_for_backward(y)
+        ctx.gate = gate
+        return activate(y, gate)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return activate_backward(ctx.saved_tensors[0], ctx.gate, None, upstream)[0], None

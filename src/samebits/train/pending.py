@@ -1,0 +1,126 @@
+"""What a step has gathered so far."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from samebits.layers.versions import Version
+from samebits.models import Model
+from samebits.models.adapter import Adapter, Gradients, Part
+from samebits.models.pack import Scored, packs
+from samebits.models.scoring import score
+from samebits.models.tape import Tape
+from samebits.ops import ExactSum
+from samebits.ops.backend import exact_settings
+from samebits.train.example import Example
+from samebits.train.losses import Function, IndexerLoss, PolicyLoss, weighted
+
+Normalize = Literal["mean", "sum"]
+
+
+class Result(NamedTuple):
+    """Of one call of `forward_backward`."""
+
+    loss: float
+    logprobs: list[Tensor]  # for each example: fp32, on the CPU, one shorter than its tokens
+    tokens: int  # with a weight other than 0
+    mismatches: int  # how many of those have an `old_logprobs` with other bits
+    indexer_loss: float | None  # before its weight
+
+
+class _Totals:
+    def __init__(self) -> None:
+        self.loss, self.indexer_loss = ExactSum.zeros((), "cpu"), ExactSum.zeros((), "cpu")
+        self.tokens = self.queries = 0
+
+
+class Pending:
+    def __init__(
+        self, model: Model, adapter: Adapter, version: Version, normalize: Normalize, indexer: IndexerLoss | None
+    ) -> None:
+        wanted: dict[Part, bool] = {"model": not (indexer and indexer.warmup), "indexer": indexer is not None}
+        parts = [part for part in adapter.flat if wanted[part]]
+        if not parts or (indexer and "indexer" not in parts):
+            raise ValueError(
+                "indexer_loss must be given when the Trainer is made, if and only if an indexer is to learn"
+            )
+        self.model, self.adapter, self.normalize, self.indexer = model, adapter, normalize, indexer
+        self.sums, self.totals, self._changes = Gradients(version, parts, model.rack), _Totals(), model.changes()
+        self._empty = True
+
+    def check(self, version: Version, normalize: Normalize, indexer: IndexerLoss | None) -> None:
+        if version is not self.sums.version or self.model.changes() != self._changes:
+            raise RuntimeError("the weights have changed since this step's gradients were taken; call zero_grad()")
+        if (normalize, indexer) != (self.normalize, self.indexer):
+            raise ValueError("normalize and indexer_loss must stay the same within a step")
+
+    def add(self, examples: Sequence[Example], loss: Function, size: int, recompute: bool) -> Result:
+        sequences = [self._checked(example, f"example {i}", loss) for i, example in enumerate(examples)]
+        before = None if self._empty else [words.clone() for words in self.sums.total]
+        try:
+            with exact_settings(self.model.device):
+                logprobs, own = self._run(examples, sequences, loss, size, recompute)
+        except BaseException:
+            for words, old in zip(self.sums.total, before or (), strict=False):
+                words.copy_(old)
+            raise
+        self._empty = False
+        self.totals.loss.merge(own.loss)
+        self.totals.indexer_loss.merge(own.indexer_loss)
+        self.totals.tokens += own.tokens
+        self.totals.queries += own.queries
+        mismatches = sum(
+            int(((new.view(torch.int32) != each.old_logprobs.view(torch.int32)) & (each.weights != 0)).sum())
+            for new, each in zip(logprobs, examples, strict=True)
+            if each.old_logprobs is not None
+        )
+        mean, indexer_loss = self.losses(own)
+        return Result(mean, logprobs, own.tokens, mismatches, indexer_loss)
+
+    def _checked(self, example: Example, what: str, loss: Function) -> Scored:
+        if not isinstance(example, Example):
+            raise ValueError(f"{what} must be a samebits.Example, not {type(example).__name__}")
+        if isinstance(loss, PolicyLoss) and (example.old_logprobs is None or example.advantages is None):
+            raise ValueError(f"{what} needs old_logprobs and advantages for a policy loss")
+        return Scored(self.model.check_tokens(example.token_ids, what), example.temperature)
+
+    def _run(
+        self, examples: Sequence[Example], sequences: Sequence[Scored], loss: Function, size: int, recompute: bool
+    ) -> tuple[list[Tensor], _Totals]:
+        model, own, logprobs, functions = self.model, _Totals(), dict[int, Tensor](), [loss] * len(examples)
+        if isinstance(loss, PolicyLoss) and loss.kl:
+            functions = [partial(loss, base=base) for base in score(model, sequences, size, None)]
+        for members in packs(sequences, size):
+            dense = bool(self.indexer and self.indexer.warmup)
+            tape = Tape(model, [sequences[i] for i in members], size, self.sums, recompute, dense)
+            pieces = tape.logprobs.cpu().split([len(examples[i].weights) for i in members])
+            logprobs |= {i: piece.clone() for i, piece in zip(members, pieces, strict=True)}
+            terms, upstream = zip(*(weighted(functions[i], logprobs[i], examples[i]) for i in members), strict=True)
+            indexer_loss = tape.backward(torch.cat(upstream).to(model.device))
+            own.loss.add(torch.cat(terms))
+            if self.indexer:
+                own.indexer_loss.merge(ExactSum(indexer_loss.high.cpu(), indexer_loss.low.cpu()))
+        own.tokens = sum(int(example.weights.count_nonzero()) for example in examples)
+        # A query is valid once it sees one of the indexer's entries.
+        every = max((op.every for op in model.ops if op.keeps), default=1)
+        own.queries = sum(max(0, len(example.token_ids) - every) for example in examples)
+        return [logprobs[i] for i in range(len(examples))], own
+
+    def _divisor(self, totals: _Totals) -> int:
+        return max(1, totals.tokens) if self.normalize == "mean" else 1
+
+    def losses(self, totals: _Totals | None = None) -> tuple[float, float | None]:
+        totals = totals or self.totals
+        indexer_loss = float(totals.indexer_loss.value(torch.float64)) / max(1, totals.queries)
+        return float(totals.loss.value(torch.float64)) / self._divisor(totals), indexer_loss if self.indexer else None
+
+    def gradients(self) -> dict[str, Tensor]:
+        self.check(self.model.publish(self.adapter), self.normalize, self.indexer)
+        weight = self.indexer.weight if self.indexer else 0.0
+        values = self.sums.values(
+            {"model": 1 / self._divisor(self.totals), "indexer": weight / max(1, self.totals.queries)}
+        )
+        return self.adapter.gradients(self.model.ops, values)

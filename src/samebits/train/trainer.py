@@ -1,0 +1,179 @@
+"""`samebits.Trainer`."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from samebits.checkpoint.peft import by_expert
+from samebits.models import Model
+from samebits.models.adapter import Part
+from samebits.models.checks import batch_tokens, check_amount
+from samebits.models.model import DEFAULT
+from samebits.train import losses
+from samebits.train.example import Example
+from samebits.train.lora import LoRA
+from samebits.train.losses import IndexerLoss
+from samebits.train.optimizer import AdamW, norm
+from samebits.train.pending import Normalize, Pending, Result
+from samebits.train.state import State, starting_adapter
+
+_LARGEST = 1e19  # a gradient's square must fit in fp32
+
+
+class Step(NamedTuple):
+    loss: float
+    grad_norm: float  # before clipping
+    lr: float
+    indexer_loss: float | None
+    version: int  # that new requests sample from
+
+
+class Trainer:
+    """Trains the model's adapter `name` with AdamW. How examples are ordered and batched changes no bit.
+
+    `lr` is a number, or a function of the number of steps taken, such as a `Schedule`. `max_grad_norm=None` turns
+    clipping off. A step's loss is the sum of weight times token loss, over the count of non-zero weights, or with
+    `normalize="sum"` over 1. `micro_batch_tokens` bounds the rows in flight (8,192 on a GPU, 1,024 on CPU).
+    `recompute` keeps only each layer's input between the forward and the backward pass.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        lora: LoRA | None = None,
+        *,
+        lr: float | Callable[[int], float] = 1e-4,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        max_grad_norm: float | None = 1.0,
+        normalize: Normalize = "mean",
+        micro_batch_tokens: int | None = None,
+        recompute: bool = True,
+        indexer_loss: IndexerLoss | None = None,
+        name: str = DEFAULT,
+    ) -> None:
+        if model.dtype == torch.float16:
+            raise ValueError("float16 has too little range for gradients; load the model with dtype='bfloat16'")
+        for what, value, kind in [("lora", lora, LoRA), ("indexer_loss", indexer_loss, IndexerLoss)]:
+            if value is not None and not isinstance(value, kind):
+                raise ValueError(f"{what} must be a samebits.{kind.__name__}, not {value!r}")
+        if indexer_loss and not model.own_weights():
+            raise ValueError("indexer_loss was given, but this model has no indexer")
+        self.model, self.name, self.indexer_loss, self.recompute = model, name, indexer_loss, recompute
+        self.lr = lr if callable(lr) else check_amount(lr, "lr")
+        self.max_grad_norm = None if max_grad_norm is None else check_amount(max_grad_norm, "max_grad_norm", zero=False)
+        self.normalize, self.optimizer = _check_normalize(normalize), AdamW(betas, eps, weight_decay)
+        self.micro_batch_tokens = batch_tokens(micro_batch_tokens, model.device, "micro_batch_tokens")
+        self.adapter = starting_adapter(model, name, lora, indexer_loss is not None)
+        self._state = State(model, self.adapter)
+        self._pending: Pending | None = None
+        model.attach(name, self.adapter)
+
+    @property
+    def steps(self) -> int:
+        return self._state.steps
+
+    def weights(self) -> dict[str, Tensor]:
+        """A copy of the fp32 weights, by their names in PEFT."""
+        return by_expert({name: weight.detach().clone() for name, weight in self.adapter.weights.items()})
+
+    def forward_backward(
+        self,
+        examples: Iterable[Example],
+        loss: str | losses.Function = "cross_entropy",
+        *,
+        normalize: Normalize | None = None,
+    ) -> Result:
+        """Add these examples' gradients to the step's. If this raises, the step's are as they were.
+
+        `loss` is `cross_entropy`, `importance_sampling`, `ppo` or `grpo`; a `PolicyLoss`; or a function that takes
+        `(logprobs, example)` and returns a loss for each token.
+        """
+        self._check_attached()
+        settings = self.model.publish(self.adapter), _check_normalize(normalize or self.normalize), self.indexer_loss
+        pending = self._pending or Pending(self.model, self.adapter, *settings)
+        pending.check(*settings)
+        size = batch_tokens(self.micro_batch_tokens, self.model.device, "micro_batch_tokens")
+        result = pending.add(list(examples), losses.named(loss), size, self.recompute)
+        self._pending = pending
+        return result
+
+    def gradients(self) -> dict[str, Tensor]:
+        """The step's gradients so far, by name: fp32, normalised and not clipped."""
+        flat = self._gradients()
+        return by_expert({name: x for part in flat for name, x in self.adapter.views(part, flat[part]).items()})
+
+    def _gradients(self) -> dict[Part, Tensor]:
+        """A `.grad`, which `model.logprobs(...).backward()` leaves, is added as it is."""
+        found, flat = self._pending.gradients() if self._pending else {}, {}
+        for part, weights in self.adapter.flat.items():
+            for name, view in self.adapter.views(part, total := torch.zeros_like(weights)).items():
+                for gradient in found.get(name), self.adapter.weights[name].grad:
+                    if gradient is not None:
+                        flat[part] = total
+                        view += gradient
+        return flat
+
+    def zero_grad(self) -> None:
+        """Drop the step's gradients."""
+        self._pending = None
+        self.adapter.zero_grad()
+
+    def step(self, lr: float | None = None) -> Step:
+        """Update the weights, and publish them as a new version.
+
+        If the loss or a gradient is not finite, this raises `FloatingPointError`, drops the step's gradients and
+        leaves the weights and the optimizer as they were.
+        """
+        self._check_attached()
+        rate = check_amount(lr if lr is not None else self.lr(self.steps) if callable(self.lr) else self.lr, "lr")
+        gradients = self._gradients()
+        if not gradients:
+            raise RuntimeError("there are no gradients to step with; call forward_backward first")
+        loss, indexer_loss = self._pending.losses() if self._pending else (0.0, None)
+        length = norm(gradients.values())
+        gain = min(1.0, self.max_grad_norm / length) if self.max_grad_norm and length else 1.0
+        self.zero_grad()
+        if not (math.isfinite(loss + length) and length * gain < _LARGEST):
+            named = (x for part, flat in gradients.items() for x in self.adapter.views(part, flat).items())
+            where = next((f", as in {name}" for name, each in named if not each.isfinite().all()), "")
+            raise FloatingPointError(
+                f"the step is refused, as it is not finite: loss {loss}, gradient norm {length}{where}. "
+                "The weights and the optimizer are as they were"
+            )
+        with self.adapter.lock:
+            for part, gradient in gradients.items():
+                self.optimizer.update(self.adapter.flat[part], gradient, self._state.moments[part], rate, gain)
+            self._state.steps += 1
+            return Step(loss, length, rate, indexer_loss, self.model.publish(self.adapter).number)
+
+    def save(self, folder: str | Path, *, overwrite: bool = False, notes: Mapping[str, Any] | None = None) -> None:
+        """Write the adapter in PEFT's format, and the optimizer's state. `notes`, for JSON, come back from `load`.
+
+        A folder that holds an adapter which this trainer neither saved nor loaded needs `overwrite`.
+        """
+        self._state.save(Path(folder).expanduser(), overwrite, dict(notes or {}))
+
+    def load(self, folder: str | Path) -> dict[str, Any]:
+        """Go on from a save of a trainer with the same LoRA and `Numerics`. The step's gradients are dropped."""
+        self._check_attached()
+        with self.adapter.lock:
+            notes = self._state.load(Path(folder).expanduser())
+            self.model.publish(self.adapter)
+        self.zero_grad()
+        return notes
+
+    def _check_attached(self) -> None:
+        if self.model.adapters.get(self.name) is not self.adapter:
+            raise RuntimeError(f"the model's adapter {self.name!r} is no longer this trainer's; give each its own name")
+
+
+def _check_normalize(normalize: Normalize) -> Normalize:
+    if normalize not in ("mean", "sum"):
+        raise ValueError(f"normalize must be 'mean' or 'sum', not {normalize!r}")
+    return normalize
