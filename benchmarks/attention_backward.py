@@ -29,8 +29,8 @@ def _picks(at: ops.Paging) -> Tensor:
     return independent_picks(replace(at, longest=max(at.longest, 2048)))
 
 
-def _seconds(run: Callable[[], Any], calls: int = 4) -> float:
-    """Calls in a row, with no graph, so that planning on the host counts wherever the GPU waits for it."""
+def _seconds(run: Callable[[], Any], calls: int = 10) -> float:
+    """Calls in a row, with no graph, so that the host counts wherever the GPU waits for it."""
 
     def several() -> None:
         for _ in range(calls):

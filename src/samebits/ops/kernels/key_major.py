@@ -5,6 +5,7 @@ and its *entries* are those queries, in order. What it sums over them is a *term
 for each of them is a *part* of that query's result. `terms.py` adds up both.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -51,61 +52,72 @@ class Pass(NamedTuple):
         return len(self.items.spans), len(self.heads)
 
 
+class _Group(NamedTuple):
+    """Consecutive spans whose scratch fits for `heads` heads at a time."""
+
+    rows: slice
+    heads: int
+    parts: int
+    lists: list[Tensor]
+
+
 def passes(paging: Paging, pattern: Pattern, heads: int, keys: int, term_bytes: int, part_bytes: int) -> Iterator[Pass]:
     """Heads are split before spans are, so that an element of a sum is read and written as seldom as can be."""
+    count = 0 if pattern.picks is None else pattern.picks.shape[2]
+    sizes = [tl.constexpr(size) for size in (heads, keys, pattern.window or 0, count)]
+    for group in _plan(paging, pattern.window, count, heads, keys, term_bytes, part_bytes):
+        spans, origins, cuts, firsts, *for_picks = group.lists
+        entries = bounds = member(None)
+        if pattern.picks is not None:
+            picks, (bases, owners) = pattern.picks[group.rows], for_picks
+            found, entries = (
+                bases.add(picks, alpha=heads).masked_fill_(picks < 0, len(owners)).flatten().sort(stable=True)
+            )
+            entries, bounds = entries.int(), torch.searchsorted(found, owners, out_int32=True)
+        items = Items(spans, origins, cuts, entries, bounds, *sizes)
+        for head in range(0, heads, group.heads):
+            yield Pass(items, firsts, group.rows, range(heads)[head : head + group.heads], group.parts)
+
+
+@functools.lru_cache(maxsize=64)
+def _plan(
+    paging: Paging, window: int | None, picks: int, heads: int, keys: int, term_bytes: int, part_bytes: int
+) -> list[_Group]:
+    """All that the host knows. It is the same for every layer."""
     cuts, starts = np.array(paging.spans.cuts), np.cumsum([0, *map(len, paging.ranges)])
     sequences = np.searchsorted(starts, cuts[:-1], "right") - 1
     shifts = (np.array([each.start for each in paging.ranges]) - starts[:-1])[sequences]
-    lows = np.maximum(cuts[:-1] + shifts - (pattern.window or paging.longest) + 1, 0) // keys
+    lows = np.maximum(cuts[:-1] + shifts - (window or paging.longest) + 1, 0) // keys
     highs = (cuts[1:] + shifts - 1) // keys + 1
-    parts = int(highs.max(initial=0)) if pattern.picks is None else pattern.picks.shape[2]
+    parts = picks or int(highs.max(initial=0))
     needed = np.cumsum([0, *((highs - lows) * term_bytes + np.diff(cuts) * parts * part_bytes)])
-    first = 0
+    groups, first = [], 0
     while first < len(lows):
         stop = max(first + 1, int(np.searchsorted(needed, needed[first] + SCRATCH_BYTES, "right")) - 1)
-        some, rows = slice(first, stop), slice(int(cuts[first]), int(cuts[stop]))
-        items, firsts = _list(
-            paging, pattern, heads, keys, cuts[first : stop + 1], sequences[some], lows[some], highs[some]
-        )
+        spans, origins, firsts = _list_items(sequences[first:stop], lows[first:stop], highs[first:stop])
+        arrays = [spans, origins, cuts[first : stop + 1], firsts]
+        if picks:
+            # An entry's owner is its item times the heads, plus its head. These are the owners of a pick of 0, and all.
+            bases = np.repeat(origins, np.diff(arrays[2]))[:, None, None] * heads + np.arange(heads)[:, None]
+            arrays += [bases, np.arange(len(spans) * heads + 1)]
         step = cdiv(heads, cdiv(heads, max(1, SCRATCH_BYTES // int(needed[stop] - needed[first]))))
-        yield from (
-            Pass(items, firsts, rows, range(heads)[head : head + step], parts) for head in range(0, heads, step)
-        )
+        lists = upload([array.astype(np.int32) for array in arrays], paging.positions.device)
+        groups.append(_Group(slice(int(cuts[first]), int(cuts[stop])), step, parts, lists))
         first = stop
+    return groups
 
 
-def _list(
-    paging: Paging,
-    pattern: Pattern,
-    heads: int,
-    keys: int,
-    cuts: NDArray[np.int64],
-    sequences: NDArray[np.int64],
-    lows: NDArray[np.int64],
-    highs: NDArray[np.int64],
-) -> tuple[Items, Tensor]:
-    """For spans that see the tiles from `lows` to `highs`."""
+def _list_items(
+    sequences: NDArray[np.int64], lows: NDArray[np.int64], highs: NDArray[np.int64]
+) -> list[NDArray[np.int64]]:
+    """`Items.spans`, `Items.origins` and `Pass.firsts`, for spans that see the tiles from `lows` to `highs`."""
     origins = np.cumsum(highs - lows) - highs
     spans = np.repeat(np.arange(len(lows)), highs - lows)
     # With sequences laid end to end, both ends of a span's tiles ascend.
     offsets = sequences * highs.max()
     tiles = np.arange(len(spans)) + (offsets - origins)[spans]
     (firsts,) = np.nonzero(tiles >= np.append(0, offsets + highs)[spans])
-    ends = np.searchsorted(offsets + lows, tiles[firsts], "right")
-    arrays = [spans, origins, cuts, np.stack([firsts, ends], 1)]
-    if pattern.picks is not None:
-        arrays.append(np.repeat(origins, np.diff(cuts))[:, None, None] * heads + np.arange(heads)[:, None])
-    lists = upload([array.astype(np.int32) for array in arrays], paging.positions.device)
-    entries, bounds, count = None, None, 0
-    if pattern.picks is not None:
-        picks, count, end = pattern.picks[cuts[0] : cuts[-1]], pattern.picks.shape[2], len(spans) * heads
-        owners, entries = lists[4].add(picks, alpha=heads).masked_fill_(picks < 0, end).flatten().sort(stable=True)
-        bounds = torch.searchsorted(
-            owners, torch.arange(end + 1, dtype=torch.int32, device=picks.device), out_int32=True
-        )
-        entries = entries.int()
-    sizes = map(tl.constexpr, (heads, keys, pattern.window or 0, count))
-    return Items(lists[0], lists[1], lists[2], member(entries), member(bounds), *sizes), lists[3]
+    return [spans, origins, np.stack([firsts, np.searchsorted(offsets + lows, tiles[firsts], "right")], 1)]
 
 
 @triton.jit
