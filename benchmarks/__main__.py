@@ -11,13 +11,15 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import attention, latent, models, products, selection
+from benchmarks import attention, attention_backward, latent, models, products, selection, training
 from benchmarks.result import Result
 
 GPU_GROUPS = {
     "sparse-prefill": attention.sparse_prefill,
     "sparse-decode": attention.sparse_decode,
     "dense": attention.dense,
+    "dense-backward": attention_backward.dense,
+    "sparse-backward": attention_backward.sparse,
     "linear": products.linear,
     "experts": products.experts,
     "token-sparse": latent.attention,
@@ -25,6 +27,7 @@ GPU_GROUPS = {
     "topk": selection.topk,
     "sampling": selection.sampling,
     **{f"slice-{family}": partial(models.sliced, family) for family in models.SLICES},
+    **{f"train-{family}": partial(training.sliced, family) for family in training.SLICES},
 }
 GROUPS = {**GPU_GROUPS, "cpu": models.cpu}
 

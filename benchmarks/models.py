@@ -58,6 +58,11 @@ def sliced(family: str) -> Iterator[Result]:
     least = (sum(weight.nbytes for weight in model.parameters()) - model.embed.weight.nbytes) / BYTES_A_SECOND
     yield Result(f"{name}, decode step at 4,096, batch 64", ours, least, 1.5 * least)
 
+    samebits.Trainer(model, samebits.LoRA(16))
+    engine = samebits.Engine(model, cache_tokens=10_000, prefix_cache=False)
+    yield Result(f"{name}, LoRA, decode step, batch 1", _step_seconds(partial(_ours, engine, short), 64), step_floor)
+    yield Result(f"{name}, LoRA, prefill of 8,192", wall_seconds(partial(_ours, engine, long, 1)), floor)
+
     model = samebits.load(name, numerics=samebits.Numerics(kv="fp8", index=index))
     engine = samebits.Engine(model, cache_tokens=10_000, prefix_cache=False)
     yield Result(f"{name}, rounded, decode step, batch 1", _step_seconds(partial(_ours, engine, short), 64), step_floor)

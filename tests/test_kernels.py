@@ -10,6 +10,9 @@ import torch
 import samebits
 from samebits import ops
 from samebits.layers.batch import Batch, State
+from samebits.models.adapter import Adapter, Gradients
+from samebits.models.pack import Scored
+from samebits.models.tape import Tape
 
 triton = pytest.importorskip("triton")
 
@@ -23,6 +26,14 @@ def run_forward(model, spans):
     paging = ops.Paging.build(spans, [range(1024)] * len(spans), 128, "meta")
     cache = {state: state.allocate(131072, model.device) for state in model.states}
     model(Batch(meta(len(paging.positions), dtype=torch.int32), {state.window: paging for state in cache}, cache))
+
+
+def run_training(model):
+    targets = ("attention", "mlp", "shared_experts", "indexer")
+    adapter = Adapter(*samebits.LoRA(targets=targets).start(model), torch.device("cpu"), trainable=False)
+    gradients = Gradients(model.publish(adapter), ["model", "indexer"], model.rack)
+    tape = Tape(model, [Scored([0] * 4097, 1.0)], 8192, gradients)
+    tape.backward(torch.empty_like(tape.logprobs))
 
 
 def launch_everything():
@@ -47,15 +58,20 @@ def launch_everything():
             cache = State(8, width, torch.bfloat16, format=layout).allocate(131072, "meta")
             ops.attention(meta(len(spans[0]), 32, width), cache, cache, paging, window)
     run_forward(models[3], [range(131071, 131072)] * 64)
+    for model in models[::2]:
+        run_training(model)
+    q, cache = meta(8192, 32, 128).requires_grad_(), meta(8, 131072, 128).requires_grad_()
+    ops.attention(q, cache, cache, paging).backward(q.detach())
     ops.route(meta(4, 7168), meta(256, 7168), None, ops.Routing(8, "sigmoid", groups=8, top_groups=4))
 
     x, gate = meta(300, 4096), ops.Gate()
     for tiles in matmul.TILINGS:
-        matmul.linear(x[:, None], meta(1, 4096, 4096), None, None, True, tiles)
-        matmul.linear(x[:, None], meta(1, 4096, 4096), meta(4096), gate, False, tiles)
-    routed = meta(300, 6, dtype=torch.int32), meta(300, 6, dtype=torch.float32)
+        matmul.product(x[:, None], meta(1, 4096, 4096), None, None, True, None, None, False, tiles)
+        matmul.product(x[:, None], meta(1, 4096, 4096), meta(4096), gate, False, None, None, False, tiles)
     for tiles in moe.TILINGS.values():
-        moe.experts(x, *routed, meta(64, 4096, 4096), meta(64, 4096, 2048), gate, False, tiles)
+        pairs = moe.plan(meta(300, 6, dtype=torch.int32), 64, False, tiles)
+        gated = moe.multiply_pairs(x, pairs, meta(64, 4096, 4096), None, None, True, False, gate)
+        moe.multiply_pairs(gated, pairs, meta(64, 4096, 2048), None, None, False, False)
 
     logits, floats, ints = (
         meta(4, 200064, dtype=torch.float32),

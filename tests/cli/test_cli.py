@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 import samebits
 from samebits import ops
 from samebits.cli import app
+from samebits.ops.paging import Spans
 from tests.saved import edit_json, save
 
 
@@ -19,6 +20,7 @@ def run(*arguments, **options):
 def test_check_passes_and_really_takes_each_path(device):
     result = run("check", "tiny-m3", "--against", "transformers", "--device", device)
     assert result.exit_code == 0
+    assert "training forward" in result.stdout and "gradients, reordered" in result.stdout
     assert "pre-emptions: 0" not in result.stdout
     assert " 0 tokens cached" not in result.stdout
     assert "transformers decode vs rescoring" in result.stdout
@@ -62,6 +64,18 @@ def test_check_names_the_first_op_whose_bits_follow_the_batch(monkeypatch):
     result = run("check", "tiny-m3", "--device", "cpu", "--dtype", "float32", "--context", "130", "--tokens", "4")
     assert result.exit_code == 1
     assert "first differs at model.layers.1.mlp.experts" in result.stdout
+
+
+def test_check_names_a_gradient_that_follows_the_batch(monkeypatch):
+    monkeypatch.setattr(
+        ops.Paging,
+        "spans",
+        property(lambda paging: Spans.build([range(len(paging.positions))], 512, paging.table.device)),
+    )
+    monkeypatch.setattr(ops, "attention", lambda q, *rest, **options: q)
+    result = run("check", "tiny-llama", "--device", "cpu", "--context", "40", "--tokens", "4")
+    assert result.exit_code == 1
+    assert "first differs at model.layers.0.mlp.down_proj.lora_A.weight" in result.stdout
 
 
 def test_generate_prints_json_that_keeps_every_bit():

@@ -100,35 +100,35 @@ class Comparison:
     def _pool_tokens(self, extra: int) -> int:
         return sum(-(-(len(prompt) + extra) // self.page) for prompt in self.prompts) * self.page
 
-    def _engine(self, **options: Any) -> Engine:
+    def engine(self, **options: Any) -> Engine:
         tokens = self._pool_tokens(self.sampling.max_tokens + 1)
         return Engine(self.model, **{"cache_tokens": tokens, "prefix_cache": False, "graphs": self.graphs, **options})
 
     def _alone(self, sampling: Sampling) -> list[Rollout]:
-        engine = self._engine()
+        engine = self.engine()
         return [engine.generate([prompt], sampling, progress=False)[0] for prompt in self.prompts]
 
     def _run(self, engine: Engine, order: int = 1) -> Sequence[Rollout]:
         return engine.generate(self.prompts[::order], self.sampling, progress=False)[::order]
 
     def _decode(self, note: str | None = None, **options: Any) -> Values:
-        engine = self._engine(**options)
+        engine = self.engine(**options)
         rollouts = self._run(engine)
         replays = f", {engine.stats.graph_replays} graph replays" * self.graphs
         return _values(rollouts, note or f"{len(rollouts)} sequences{replays}")
 
     def _reordered(self) -> Values:
-        return _values(self._run(self._engine(), order=-1), "reversed")
+        return _values(self._run(self.engine(), order=-1), "reversed")
 
     def _prefix_hit(self) -> Values:
-        engine = self._engine(prefix_cache=True)
+        engine = self.engine(prefix_cache=True)
         self._run(engine)
         rollouts = self._run(engine)
         cached = sum(rollout.cached_tokens for rollout in rollouts)
         return _values(rollouts, f"{cached} tokens cached" if cached else "NOT TRIED: context too short")
 
     def _preempted(self) -> Values:
-        engine = self._engine(cache_tokens=max(self._pool_tokens(0), len(self.prompts[0]) + self.sampling.max_tokens))
+        engine = self.engine(cache_tokens=max(self._pool_tokens(0), len(self.prompts[0]) + self.sampling.max_tokens))
         rollouts = self._run(engine)
         count = engine.stats.preemptions
         return _values(rollouts, f"pre-emptions: {count}" if count else "NOT TRIED: too few tokens")
@@ -143,7 +143,7 @@ class Comparison:
 
     def _prefill(self) -> Values:
         sampling = replace(self.sampling, max_tokens=0, prompt_logprobs=True)
-        rollouts = self._engine().generate(self.sequences, sampling, progress=False)
+        rollouts = self.engine().generate(self.sequences, sampling, progress=False)
         return Values([r.prompt_logprobs for r in rollouts if r.prompt_logprobs is not None], note="prompt log-probs")
 
     def _packed(self) -> Values:

@@ -11,8 +11,11 @@ def write_files(folder: Path, writers: Mapping[str, Callable[[Path], object]]) -
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
         for name, write in writers.items():
-            write(Path(scratch, name))
-            _flush(Path(scratch, name))
+            (path := Path(scratch, name)).touch()
+            usual = path.stat().st_mode  # safetensors would make the file private, whatever the umask
+            write(path)
+            path.chmod(usual)
+            _flush(path)
         for name in writers:
             Path(scratch, name).replace(folder / name)
     _flush(folder)

@@ -1,10 +1,13 @@
 """`samebits check`."""
 
 from enum import StrEnum
+from itertools import chain
 from typing import Annotated
 
+import torch
 import typer
 
+from samebits.check.gradients import training_rows
 from samebits.check.oracle import caveats, distances
 from samebits.check.paths import Comparison, default_context
 from samebits.checkpoint import load
@@ -24,13 +27,14 @@ def check(
     tokens: Annotated[int, typer.Option(help="Tokens sampled after each prompt.")] = 16,
     seed: Annotated[int, typer.Option(help="For the prompts and the sampling.")] = 0,
     against: Annotated[Oracle | None, typer.Option(help="Also measure the distance from this library.")] = None,
+    training: Annotated[bool, typer.Option(help="Also compare the training pass and its gradients.")] = True,
     device: Device = None,
     dtype: Dtype = None,
     kv: KvFormat = None,
     index: IndexFormat = None,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Compare log-probs across paths and batchings. Exits with 1 if a bit differs."""
+    """Compare log-probs and gradients across paths and batchings. Exits with 1 if a bit differs."""
     model = load(source, device=device, dtype=dtype, numerics=numerics(kv, index), trust_remote_code=trust_remote_code)
     context = default_context(model, tokens) if context is None else context
     comparison = Comparison(model, context, tokens, seed)
@@ -38,11 +42,14 @@ def check(
     print(f"{source} on {model.device}: {precision}; prompts of up to {context} tokens\n")
     print(f"{'Against each decoded alone':<28}{'':<32}{'compared':>9}{'differ':>9}")
     failed = False
-    for row in comparison.rows():
+    trainable = model.dtype != torch.float16
+    for row in chain(comparison.rows(), training_rows(comparison) if training and trainable else ()):
         print(f"{row.path:<28}{row.note:<32}{row.compared:>9}{row.differing:>9}", flush=True)
-        if row.differing:
-            failed = True
+        failed |= row.differing > 0
+        if row.culprit:
             print(f"  first differs at {row.culprit}")
+    if training and not trainable:
+        print("Note: float16 cannot be trained, so no gradient was compared.")
     if against is not None:
         sizes = "".join(f"{name:>9}" for name in ("median", "mean", "largest", "compared", "differ"))
         print(f"\n{'Oracle: transformers in float32':<33}{sizes}")
