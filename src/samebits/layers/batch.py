@@ -63,6 +63,7 @@ class Batch:
     cache: Mapping[State, Rows]
     versions: RowVersions = RowVersions()  # noqa: RUF009
     gradients: KeyGradients | None = None  # in a pass that is differentiated
+    recomputing: bool = False  # then nothing reads a layer's output
     index_loss: bool = False  # whether indexers give theirs
     dense: bool = False  # in their warm-up, attention reads all keys
 

@@ -106,4 +106,14 @@ class Experts(Op):
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, batch: Batch) -> Tensor:
         lora = batch.versions.lora(f"{self.name}.gate_up"), batch.versions.lora(f"{self.name}.down")
-        return ops.experts(x, ids, weights, self.gate_up, self.down, self.gate, weigh_first=self.weigh_first, lora=lora)
+        return ops.experts(
+            x,
+            ids,
+            weights,
+            self.gate_up,
+            self.down,
+            self.gate,
+            weigh_first=self.weigh_first,
+            lora=lora,
+            unread=batch.recomputing,
+        )

@@ -74,9 +74,11 @@ class Linear(Op):
             found[f"{self.indexed[0]}.weight"] = Factors(matrix[None], None)
         return {key: each for key, each in found.items() if each}
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, batch: Batch, unread: bool = False) -> Tensor:
         lora = batch.versions.lora(self.key)
-        y = ops.linear(x, self.weight, self.bias, gate=self.gate, fp32=self.fp32, lora=lora, detached=self.detached)
+        y = ops.linear(
+            x, self.weight, self.bias, gate=self.gate, fp32=self.fp32, lora=lora, detached=self.detached, unread=unread
+        )
         if self.indexed and (lora := batch.versions.lora(self.indexed[0])):
             y = _amended(y, ops.linear(x.detach(), self.weight[-self.detached :], fp32=self.fp32, lora=lora), lora)
         if self.indexed and (lora := batch.versions.lora(f"{self.indexed[0]}.weight")):

@@ -22,7 +22,7 @@ class MLP(nn.Module):
         self.down = Linear(scope, width, {"down_proj": hidden}, dtype, bias, kind="mlp")
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.down(self.gate_up(x, batch), batch)
+        return self.down(self.gate_up(x, batch), batch, batch.recomputing)
 
 
 class Router(Op):

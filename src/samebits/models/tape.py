@@ -109,10 +109,10 @@ class _Chunked:
 
 
 class _Layer:
-    """Constructing it runs `keys`."""
+    """Constructing it runs `keys`. `settings` are fields of the `Batch`."""
 
     def __init__(
-        self, block: Block, inputs: Values, below: bool, ropes: Sequence[ops.Rope], pack: Pack, index: bool, dense: bool
+        self, block: Block, inputs: Values, below: bool, ropes: Sequence[ops.Rope], pack: Pack, **settings: Any
     ) -> None:
         recording = torch.is_grad_enabled()
         self.leaves, self.cache = [_leaf(x, slice(None), below and recording) for x in inputs], pack.cache(block.states)
@@ -121,10 +121,10 @@ class _Layer:
         )
         cache: dict[Any, Any] = {state: _leaf(rows, slice(None), False) for state, rows in self.cache.items()}
         self.sums = sums = KeyGradients(cache)
-        settings: dict[str, Any] = {"gradients": sums if recording else None, "index_loss": index and recording}
+        settings = {**settings, "gradients": sums} if recording else {"dense": settings["dense"]}
 
         def rest(values: Values, chunk: Chunk) -> tuple[Values, Tensor | None]:
-            batch = replace(chunk.batch, cache=cache, dense=dense, **settings)
+            batch = replace(chunk.batch, cache=cache, **settings)
             out = block.queries(_stream(values, ropes, chunk.rows), values[4:], batch)
             return _values(out), out.index_loss
 
@@ -163,7 +163,9 @@ class Tape:
         self._layers: list[_Layer | Callable[[], _Layer]] = []
         for block in model.blocks:
             parts = {part_of(key) for key in gradients.sums if key.startswith(f"{block.scope}.")}
-            start = partial(_Layer, block, values, below, ropes, pack, index, dense)
+            start = partial(
+                _Layer, block, values, below, ropes, pack, recomputing=recompute, index_loss=index, dense=dense
+            )
             with torch.set_grad_enabled(not recompute and (below or bool(parts))):
                 layer = start()
                 values = layer.queries.forward()

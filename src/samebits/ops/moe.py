@@ -9,6 +9,7 @@ from torch.autograd.function import once_differentiable
 from samebits.ops.activation import Gate, activate, activate_backward
 from samebits.ops.backend import require
 from samebits.ops.exact import ExactSum
+from samebits.ops.formats import stand_in
 from samebits.ops.gradients import differentiating
 from samebits.ops.grouped import Plan, combine, multiply_pairs, plan, shrink_pairs
 from samebits.ops.lora import Lora, factor_gradient, factors_of
@@ -28,13 +29,15 @@ def experts(
     *,
     weigh_first: bool = False,
     lora: Loras = (None, None),
+    unread: bool = False,
 ) -> Tensor:
     """The sum over a row's slots of `weight * down[id] @ gate(gate_up[id] @ x)`.
 
     `x` is `[rows, hidden]`; `ids` (int32, distinct within a row) and `weights` (fp32) are `[rows, slots]`; `gate_up`
     is `[experts, 2 * width, hidden]` and `down` is `[experts, hidden, width]`. Each expert computes what `linear`
     does. Their outputs are added in fp32 in slot order, and rounded once. With `weigh_first`, as in DeepSeek-V4, the
-    weight is applied before the gated result is rounded, not after `down`. `lora` is for `gate_up` and for `down`.
+    weight is applied before the gated result is rounded, not after `down`. `lora` is for `gate_up` and for `down`,
+    and `unread` is as in `linear`.
     """
     require(x.ndim == 2 and down.ndim == 3 and down.shape[1] == x.shape[1], "down must be [experts, hidden, width]")
     require(gate_up.shape == (len(down), 2 * down.shape[2], x.shape[1]), "gate_up must be [experts, 2 * width, hidden]")
@@ -46,7 +49,7 @@ def experts(
             each.check(x, weight)
     inputs = (x, weights, gate_up, *factors_of(lora[0]), down, *factors_of(lora[1]))
     if differentiating(*inputs):
-        return _Experts.apply(*inputs, ids, gate, weigh_first, lora)
+        return _Experts.apply(*inputs, ids, gate, weigh_first, lora, unread)
     pairs = plan(ids, len(down), False)
     gated, _ = _product(x, pairs, gate_up, lora[0], True, False, gate, weights if weigh_first else None)
     outputs, _ = _product(gated, pairs, down, lora[1], False, False)
@@ -63,14 +66,17 @@ def _product(
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor, *rest: Any) -> Tensor:
-        gate_up, _, _, down, _, _, ids, gate, weigh_first, lora = rest
+        gate_up, _, _, down, _, _, ids, gate, weigh_first, lora, unread = rest
         pairs = plan(ids, len(down), True)
         shares = weights.flatten()[pairs.order]
         raw, first_shrunk = _product(x, pairs, gate_up, lora[0], True, False)
         gated = activate(raw, gate, shares if weigh_first else None)
-        outputs, second_shrunk = _product(gated, pairs, down, lora[1], False, False)
+        second_shrunk = lora[1] and shrink_pairs(gated, pairs, lora[1], False, False)
         ctx.save_for_backward(x, shares, raw, gated, first_shrunk, second_shrunk, *rest[:7])
         ctx.settings = pairs, gate, weigh_first, lora
+        if unread:
+            return stand_in(x.shape, x.dtype, x.device)
+        outputs = multiply_pairs(gated, pairs, down, lora[1], second_shrunk, False, False)
         return combine(outputs, ids.shape[1], None if weigh_first else weights)
 
     @staticmethod
@@ -84,7 +90,7 @@ class _Experts(torch.autograd.Function):
         dpairs, first_back = _product(draw, pairs, gate_up, lora[0], False, True)
         assert dshares is not None
         dweights = torch.empty_like(dshares).index_copy_(0, pairs.order.long(), dshares).view(pairs.ids.shape)
-        results: list[Tensor | None] = [combine(dpairs, pairs.ids.shape[1], None), dweights, *[None] * 10]
+        results: list[Tensor | None] = [combine(dpairs, pairs.ids.shape[1], None), dweights, *[None] * 11]
         if not any(wanted[2:]):
             return tuple(results)
 

@@ -197,7 +197,7 @@ def multiply(
             if w is None:
                 factor, rank, first = _factor(lora, slot, TRANSPOSED, x)
                 if (matrix >= first) & (column < rank):
-                    rank = tl.multiple_of(rank, STEP) if TRANSPOSED else rank
+                    rank = rank // STEP * STEP if TRANSPOSED else rank
                     total = _chain(
                         *(total, x, corner, offsets, mine, factor, matrix - first, column, rank, K),
                         *(1, BK, RAGGED_K, TRANSPOSED, None),
@@ -207,7 +207,7 @@ def multiply(
                 if (matrix >= first) & (rank > 0):
                     total = _chain(
                         *(total, lora.shrunk, corner, shrunk_rows.to(tl.int64) * lora.rank, mine, factor),
-                        *(matrix - first, column, N, tl.multiple_of(rank, STEP), PARTS, lora.step, True, TRANSPOSED, 1),
+                        *(matrix - first, column, N, rank // STEP * STEP, PARTS, lora.step, True, TRANSPOSED, 1),
                     )
             slot = tl.min(tl.where(slots > slot, slots, NO_SLOT))
     if bias is not None:
