@@ -9,7 +9,7 @@ from samebits.ops.formats import stand_in
 from samebits.ops.lightning_loss import lightning_loss
 from tests.conftest import Body
 from tests.helpers import assert_near, assert_same_bits, packed, threads
-from tests.ops.test_latent import KINDS, REAL, Case
+from tests.ops.test_latent import KINDS, REAL, Case, random_picks
 
 FP8, MXFP4 = ops.Format("e4m3", 32), ops.Format("e2m1", 32, "e8m0")
 GPU = Body("cuda", torch.bfloat16)
@@ -84,6 +84,18 @@ class Attention(Case):
         return [out.detach(), lse.detach(), dq], rest[: len(caches)], rest[len(caches) :]
 
 
+class Window(Attention):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.trained = self.trained[:1]
+
+    def keys(self, *args):
+        return super().keys(*args)[:1]
+
+    def slots(self, *args):
+        return super().slots(*args)[:1]
+
+
 class Indexer(Attention):
     def __init__(self, body, *args, index=(3, 32, None), **kwargs):
         super().__init__(body, *args, **kwargs)
@@ -156,17 +168,42 @@ INDEXED = {
     "picks-fp8": {**KINDS["picks-fp8"], "count": 70, "index": (16, 32, FP8)},
     "window-picks-mxfp4": {**KINDS["window-picks"], "index": (5, 64, MXFP4)},
 }
-SOME = {0: range(382, 386), 1: range(1), 2: range(126, 130)}
+SOME = {0: range(254, 258), 1: range(1), 2: range(126, 128)}
 
 
 @pytest.mark.parametrize("kind", SMALL)
 def test_attention_gradients_match_float64(body, kind):
-    assert_right(Attention(body, [390, 1, 130], 5, 32, **SMALL[kind]), SOME, 2 * body.tolerance)
+    assert_right(Attention(body, [260, 1, 130], 5, 32, **SMALL[kind]), SOME, 2 * body.tolerance)
+
+
+def test_a_lone_window_has_gradients_that_match_float64_under_any_cut(body):
+    case = Window(body, [260, 1, 130], 5, 32, window=24)
+    assert_right(case, SOME, 2 * body.tolerance)
+    if not body.interpreted:
+        assert_any_cut_agrees(case)
 
 
 @pytest.mark.parametrize("kind", INDEXED)
 def test_lightning_loss_and_its_gradients_match_float64(body, kind):
-    assert_right(Indexer(body, [390, 1, 130], 5, 32, **INDEXED[kind]), SOME, 2 * body.tolerance)
+    assert_right(Indexer(body, [260, 1, 130], 5, 32, **INDEXED[kind]), SOME, 2 * body.tolerance)
+
+
+@pytest.mark.parametrize("make", [Attention, Indexer])
+def test_kernels_with_scratch_for_one_query_match_float64(body, make, monkeypatch):
+    if body.device == "cpu" and not body.interpreted:
+        pytest.skip("the references have no scratch")
+    for name in "latent_backward.CHUNK", "latent_plan.TERM", "lightning_loss.CHUNK", "lightning_loss.KEPT":
+        monkeypatch.setattr(f"samebits.ops.kernels.{name}_BYTES", 1)
+    case = make(body, [260, 1, 130], 5, 32, **KINDS["window-picks"])
+    assert_right(case, {0: range(127, 129), 1: range(1), 2: range(20, 22)}, 2 * body.tolerance)
+
+
+def test_gradients_match_float64_before_there_is_any_entry(body):
+    case, spans = Attention(body, [5], 5, 32, **KINDS["window-all-fp8"]), {0: range(5)}
+    (by_row, (recent, entries), _), exact = case.run(spans), case.exact(spans)
+    assert_near(by_row[2], exact[0][2], 2 * body.tolerance)
+    assert_near(recent, exact[1][0], 2 * body.tolerance)
+    assert not entries.any()
 
 
 @pytest.mark.parametrize("kind", SMALL)
@@ -181,7 +218,7 @@ def test_lightning_loss_keeps_its_bits_under_any_cut(body, kind):
 
 @pytest.mark.parametrize("make", [Attention, Indexer])
 def test_gradients_follow_the_scale_of_the_loss(body, make):
-    case = make(body, [390, 1, 130], 5, 32, **KINDS["window-picks"])
+    case = make(body, [260, 1, 130], 5, 32, **KINDS["window-picks"])
     by_row, by_entry, _ = case.run(SOME)
     for factor in 2.0**-30, 2.0**30:
         scaled = case.run(SOME, factor=factor)
@@ -190,12 +227,12 @@ def test_gradients_follow_the_scale_of_the_loss(body, make):
 
 
 def test_a_teacher_whose_weights_all_underflow_is_still_normalised(body):
-    case = Indexer(body, [390, 1, 130], 5, 32, **KINDS["window-picks"])
+    case = Indexer(body, [260, 1, 130], 5, 32, **KINDS["window-picks"])
     assert_right(case, SOME, max(1e-4, 2 * body.tolerance), shift=200.0)
 
 
 def test_recording_gradients_changes_no_forward_bit(body):
-    case = Attention(body, [390, 1, 130], 5, 32, **KINDS["window-picks"])
+    case = Attention(body, [260, 1, 130], 5, 32, **KINDS["window-picks"])
     (out, lse, _), keys = case.run(SOME)[0], case.keys(SOME, case.trained, [None])
     assert_same_bits(out, Case.run(case, SOME))
     plain = ops.token_sparse_attention(case.q[case.paged.rows(SOME)], keys, 0.1, sink=case.sink, return_lse=True)
@@ -229,3 +266,17 @@ def test_real_widths_have_a_right_lightning_loss_under_any_cut(kind, heads, layo
     case = Indexer(GPU, [7300, 1, 257], 64, 512, span=512, index=(heads, 128, layout), **REAL[kind])
     assert_right(case, {0: range(7140, 7200), 1: range(1), 2: range(100, 140)}, 8e-3)
     assert_any_cut_agrees(case)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [None, 2048])
+def test_the_end_of_the_longest_sequence_has_right_gradients_under_any_cut(count, monkeypatch):
+    case, end = Attention(GPU, [131072], 1, 512, 64, span=512), range(131072 - 1536, 131072)
+    case.q, case.d_out = GPU.randn(len(end), 64, 576), GPU.randn(len(end), 64, 512)
+    case.picks = count and random_picks(GPU.tensor(end, torch.int32) + 1, count)
+    monkeypatch.setattr(case.paged, "rows", lambda spans: GPU.tensor(spans[0], torch.int64) - end.start)
+    assert_right(case, {0: end[510:514]}, 8e-3)
+    sums = [ops.ExactSum.zeros(case.trained[0].shape, "cuda")]
+    for part in end[512:], end[:512]:
+        case.run({0: part}, sums)
+    assert_same_bits(sums[0].value(GPU.dtype), case.run({0: end})[1][0])

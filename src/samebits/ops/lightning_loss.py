@@ -65,18 +65,18 @@ def lightning_loss(
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, student: Student, teacher: Teacher, weights: Tensor, *links: Tensor | None) -> Tensor:
-        loss, log_sums = _loss(weights, student, teacher)
+        loss, kept = _loss(weights, student, teacher)
         ctx.student, ctx.teacher = student, teacher
         read = *planes(student.q), *student.keys.tensors, teacher.q, teacher.q_rope, teacher.lse, *teacher.keys.tensors
-        ctx.save_for_backward(weights, log_sums, *read)
+        ctx.save_for_backward(weights, kept, *read)
         return loss
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
-        (weights, log_sums), keys = ctx.saved_tensors[:2], ctx.student.keys
+        (weights, kept), keys = ctx.saved_tensors[:2], ctx.student.keys
         total = keys.total()
-        d_weights, dq = _backward(d_loss, weights, ctx.student, ctx.teacher, log_sums, total)
+        d_weights, dq = _backward(d_loss, weights, ctx.student, ctx.teacher, kept, total)
         return None, None, d_weights, dq, None if total is None else gradient_of(keys.cache, total, keys.sums)
 
 
@@ -94,32 +94,31 @@ def _queries(student: Student, rows: Tensor) -> Tensor:
     return padded_heads(q[rows] if isinstance(q, Tensor) else unpack(q.map(lambda plane: plane[rows])))
 
 
-def _logits(weights: Tensor, student: Student, teacher: Teacher, listed: Listed) -> tuple[Tensor, Tensor, Tensor]:
-    """The teacher's and the student's, `[rows, 2, places]`, the student's products and its keys."""
+def _compare(weights: Tensor, student: Student, teacher: Teacher, listed: Listed) -> tuple[Tensor, Tensor, Tensor]:
+    """The teacher's and the student's log-probabilities, `[rows, 2, places]`, the student's products and its keys."""
     rows, (entries,), values, used = listed
     queries = padded_heads(teacher.q[rows], None if teacher.q_rope is None else teacher.q_rope[rows])
     taught = torch.bmm(queries, values.mT)[:, : teacher.q.shape[1]] * teacher.scale - teacher.lse[rows, :, None]
     index_values = gather(student.keys, rows, entries)
     products = torch.bmm(_queries(student, rows), index_values.mT)
     learnt = _in_order(products.relu() * padded_heads(weights[rows, :, None]), 1) * student.scale
-    return torch.stack([_log_sum(taught, 1), learnt], 1).where(used, -math.inf), products, index_values
+    logits = torch.stack([_log_sum(taught, 1), learnt], 1).where(used, -math.inf)
+    return logits - _log_sum(logits, 2)[..., None], products, index_values
 
 
 @with_kernel("lightning_loss.loss")
-def _loss(weights: Tensor, student: Student, teacher: Teacher) -> tuple[Tensor, Tensor]:
-    """Also returns the log-sum-exps of the teacher's logits and of the student's, `[rows, 2]`."""
-    loss, log_sums = weights.new_empty(len(weights)), weights.new_empty(len(weights), 2)
+def _loss(weights: Tensor, student: Student, teacher: Teacher) -> tuple[Tensor, Tensor | None]:
+    """Also returns anything that the body keeps for its backward pass."""
+    loss = weights.new_empty(len(weights))
     for listed in lists([teacher.keys], range(len(weights))):
-        logits = _logits(weights, student, teacher, listed)[0]
-        log_sums[listed.rows] = _log_sum(logits, 2)
-        taught, learnt = (logits - log_sums[listed.rows, :, None]).unbind(1)
+        taught, learnt = _compare(weights, student, teacher, listed)[0].unbind(1)
         loss[listed.rows] = _in_order((taught.exp() * (taught - learnt)).where(listed.used[:, 0], 0), 1)
-    return loss, log_sums
+    return loss, None
 
 
 @with_kernel("lightning_loss.backward")
 def _backward(
-    d_loss: Tensor, weights: Tensor, student: Student, teacher: Teacher, log_sums: Tensor, total: ExactSum | None
+    d_loss: Tensor, weights: Tensor, student: Student, teacher: Teacher, kept: Tensor | None, total: ExactSum | None
 ) -> tuple[Tensor, Tensor]:
     """Adds to `total`, and returns the gradients of the weights and of the student's queries."""
     heads = weights.shape[1]
@@ -127,8 +126,8 @@ def _backward(
     for span in teacher.keys.paging.spans.rows:
         term = Term(student.keys, span)
         for listed in lists([teacher.keys], span):
-            rows, (logits, products, values) = listed.rows, _logits(weights, student, teacher, listed)
-            taught, learnt = (logits - log_sums[rows, :, None]).exp().where(listed.used, 0).split(1, 1)
+            rows, (logs, products, values) = listed.rows, _compare(weights, student, teacher, listed)
+            taught, learnt = logs.exp().where(listed.used, 0).split(1, 1)
             # A head's weight is left out until after the products, as its own gradient needs.
             d_products = ((learnt - taught) * (d_loss[rows, None, None] * student.scale)).where(products > 0, 0)
             pulls, queries = product(d_products, values), _queries(student, rows)

@@ -16,7 +16,7 @@ from samebits.ops.kernels.partials import finish, weigh, with_sink
 TILE = gl.constexpr(64)  # heads, keys, and channels in a piece of a row
 WIDTH = gl.constexpr(512)
 # These were renamed after Triton 3.6.
-_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 _load = getattr(hopper.async_copy, "async_load", None) or hopper.async_copy.async_copy_global_to_shared
 
 SHARED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
@@ -28,7 +28,7 @@ OUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 256, 16]))  # 
 
 
 @gluon.jit
-def _copy(target: gl.shared_memory_descriptor, source: tl.tensor, rows: tl.tensor, STRIDE: tl.constexpr) -> None:
+def copy_rows(target: gl.shared_memory_descriptor, source: tl.tensor, rows: tl.tensor, STRIDE: tl.constexpr) -> None:
     """Start to gather rows. Those that are -1 become zeros."""
     columns = gl.arange(0, target.shape[1], gl.SliceLayout(0, COPY))
     pointers = (source + rows.to(gl.int64) * STRIDE)[:, None] + columns[None, :]
@@ -47,11 +47,11 @@ def _request(
     """Start to load a tile. Codes and their scales arrive in registers, and are returned for `_unpack`."""
     if cache.tail > 0:
         plain = gl.where(first, cache.plain, second.plain)
-        _copy(tail, plain, gl.convert_layout(rows, gl.SliceLayout(1, COPY)), cache.plain_stride)
+        copy_rows(tail, plain, gl.convert_layout(rows, gl.SliceLayout(1, COPY)), cache.plain_stride)
     data = gl.where(first, cache.data, second.data)
     loaded = ()
     if cache.group == 0:
-        _copy(body, data, rows, cache.stride)
+        copy_rows(body, data, rows, cache.stride)
     else:
         codes = (data + rows.to(gl.int64) * cache.stride)[:, None] + gl.arange(0, TILE, gl.SliceLayout(0, CODES))[
             None, :
@@ -108,11 +108,11 @@ def attend(
 
     queries = gl.allocate_shared_memory(DTYPE, [TILE, WIDTH], SHARED)
     bodies = gl.allocate_shared_memory(DTYPE, [2, TILE, WIDTH], SHARED)
-    _copy(queries, q + (low + local) * STRIDES[0], copied, STRIDES[1])
+    copy_rows(queries, q + (low + local) * STRIDES[0], copied, STRIDES[1])
     if ROPE:
         rope_queries = gl.allocate_shared_memory(DTYPE, [TILE, TILE], SHARED)
         tails = gl.allocate_shared_memory(DTYPE, [2, TILE, TILE], SHARED)
-        _copy(rope_queries, q_tail + (low + local) * STRIDES[2], copied, STRIDES[3])
+        copy_rows(rope_queries, q_tail + (low + local) * STRIDES[2], copied, STRIDES[3])
     listed += local * length
     places = listed + gl.arange(0, TILE, GATHER)
     tail = tails.index(0) if ROPE else bodies.index(0).slice(WIDTH - TILE, TILE, 1)
@@ -132,7 +132,7 @@ def attend(
         visible = gl.load(listed + index + gl.arange(0, TILE, gl.SliceLayout(0, SCORES))) >= 0
         hopper.async_copy.wait_group(0)
         hopper.fence_async_shared()
-        _barrier()
+        barrier()
         scores = gl.zeros([TILE, TILE], gl.float32, SCORES)
         scores = hopper.warpgroup_mma(queries, body.permute((1, 0)), scores, use_acc=False, is_async=True)
         if ROPE:
@@ -157,7 +157,7 @@ def attend(
         out,
         DTYPE,
     )
-    _barrier()
+    barrier()
     queries.store(partial + 0.0)  # a merge would turn -0 into +0
     channels = gl.arange(0, WIDTH, gl.SliceLayout(0, COPY))
     gl.store(partials + ((target + copied) * WIDTH)[:, None] + channels[None, :], queries.load(COPY))

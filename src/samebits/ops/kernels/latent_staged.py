@@ -6,7 +6,7 @@ One query then fills many cores, with no sum split. A row is read in *pieces* of
 import triton
 import triton.language as tl
 
-from samebits.ops.kernels.formats import Stored, as_operand, read_plane, scale_values
+from samebits.ops.kernels.formats import Stored, as_operand, read_body, read_plane, scale_values
 from samebits.ops.kernels.launch import begin, program
 from samebits.ops.kernels.partials import add_mass, empty, finish, weigh, with_sink
 
@@ -148,16 +148,22 @@ def unpack(
     PIECE: tl.constexpr,
     TAIL: tl.constexpr,
 ) -> None:
-    """The first `pages` of each row of the table, one after another."""
+    """The first `pages` of each row of the table, one after another. With no table, the first `pages` rows."""
     begin()
     within = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    rows = tl.where(
-        within < PAGE, tl.load(table + program(0) // pages * stride + program(0) % pages) * PAGE + within, -1
-    )
-    targets, live = out + (program(0) * PAGE + within)[:, None] * (cache.body + cache.tail), within[:, None] < PAGE
-    for channel in tl.static_range(0, cache.body, PIECE):
-        values = _body(cache, cache, True, rows, channel, PIECE, out.dtype.element_ty)
-        tl.store(targets + channel + tl.arange(0, PIECE), values, mask=live)
+    own = program(0) * PAGE + within
+    if table is None:
+        rows = tl.where(own < pages, own, -1)
+    else:
+        page = tl.load(table + program(0) // pages * stride + program(0) % pages)
+        rows = tl.where(within < PAGE, page * PAGE + within, -1)
+    targets, live = out + own[:, None] * (cache.body + cache.tail), rows[:, None] >= 0
+    if cache.body & (cache.body - 1) == 0:
+        tl.store(targets + tl.arange(0, cache.body), read_body(cache, rows, rows >= 0, out.dtype.element_ty), mask=live)
+    else:
+        for channel in tl.static_range(0, cache.body, PIECE):
+            values = _body(cache, cache, True, rows, channel, PIECE, out.dtype.element_ty)
+            tl.store(targets + channel + tl.arange(0, PIECE), values, mask=live)
     if cache.tail > 0:
         rest = tl.arange(0, TAIL)
         tl.store(
