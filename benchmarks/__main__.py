@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import attention, attention_backward, latent, models, products, selection, training
+from benchmarks import attention, attention_backward, latent, latent_backward, models, products, selection, training
 from benchmarks.result import Result
 
 GPU_GROUPS = {
@@ -23,6 +23,8 @@ GPU_GROUPS = {
     "linear": products.linear,
     "experts": products.experts,
     "token-sparse": latent.attention,
+    "token-sparse-backward": latent_backward.attention,
+    "lightning-loss": latent_backward.loss,
     "lightning": latent.indexer,
     "topk": selection.topk,
     "sampling": selection.sampling,

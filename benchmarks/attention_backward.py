@@ -1,8 +1,7 @@
 """Attention's backward pass, from the output's gradient to dQ, dK and dV as tensors, and M3's indexer loss."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from benchmarks.attention import independent_picks
 from benchmarks.result import Result, floor
-from benchmarks.timing import randn, wall_seconds
+from benchmarks.timing import backward_seconds, eager_seconds, randn
 from samebits import ops
 from samebits.ops.block_loss import block_loss
 
@@ -29,34 +28,18 @@ def _picks(at: ops.Paging) -> Tensor:
     return independent_picks(replace(at, longest=max(at.longest, 2048)))
 
 
-def _seconds(run: Callable[[], Any], calls: int = 10) -> float:
-    """Calls in a row, with no graph, so that the host counts wherever the GPU waits for it."""
-
-    def several() -> None:
-        for _ in range(calls):
-            run()
-        torch.cuda.synchronize()
-
-    return wall_seconds(several, 3) / calls
-
-
-def _backward(out: Tensor, inputs: list[Tensor]) -> float:
-    grad = torch.randn_like(out)
-    return _seconds(lambda: torch.autograd.grad(out, inputs, grad, retain_graph=True))
-
-
 def dense() -> Iterator[Result]:
     """32 query heads and 8 KV heads of 128."""
     for name, shape in SHAPES.items():
         inputs, at = _operands(32, 8, *shape)
         least = floor(int((at.positions + 1).sum()) * 32 * 128 * 10, 4 * inputs[0].nbytes)
-        result = Result(f"dense backward, {name}", _backward(ops.attention(*inputs, at), inputs), least)
+        result = Result(f"dense backward, {name}", backward_seconds(ops.attention(*inputs, at), inputs), least)
         if shape == (8192, 8192, 1):
             q, k, v = inputs
             out = F.scaled_dot_product_attention(
                 q.transpose(0, 1)[None], k[None], v[None], is_causal=True, enable_gqa=True
             )
-            result.target, result.peers = 4.0e-3, {"SDPA, inexact": _backward(out, inputs)}
+            result.target, result.peers = 4.0e-3, {"SDPA, inexact": backward_seconds(out, inputs)}
         yield result
 
 
@@ -67,7 +50,9 @@ def sparse() -> Iterator[Result]:
         picks = _picks(at)
         out, lse = ops.block_sparse_attention(*inputs, picks, at, 128, return_lse=True)
         keys = int((at.positions[:, None, None] + 1 - picks * 128).clamp(max=128)[picks >= 0].sum())
-        result = Result(f"M3 backward, {name}", _backward(out, inputs), floor(keys * 16 * 128 * 10, 4 * out.nbytes))
+        result = Result(
+            f"M3 backward, {name}", backward_seconds(out, inputs), floor(keys * 16 * 128 * 10, 4 * out.nbytes)
+        )
         if shape == (8192, 8192, 1):
             result.target, result.quoted = 5.7e-3, {"fla 0.6.2, inexact": 11.4e-3}
         yield result
@@ -76,4 +61,4 @@ def sparse() -> Iterator[Result]:
 
 def _loss(q: Tensor, k: Tensor, lse: Tensor, picks: Tensor, at: ops.Paging) -> float:
     index = randn(len(q), 4, 128).requires_grad_(), randn(1, *k.shape[1:]).requires_grad_()
-    return _seconds(lambda: torch.autograd.grad(block_loss(*index, q, k, lse, picks, at, 128).sum(), index))
+    return eager_seconds(lambda: torch.autograd.grad(block_loss(*index, q, k, lse, picks, at, 128).sum(), index))

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.attention_backward import _backward, _seconds
 from benchmarks.result import Result, floor
-from benchmarks.timing import randn
+from benchmarks.timing import backward_seconds, eager_seconds, randn
 from samebits import ops
 from samebits.ops.lightning_loss import lightning_loss
 
@@ -60,7 +59,7 @@ def _attention(work: str, kind: Kind, shape: tuple[int, int, int]) -> Result:
     *inputs, out, _ = _attend(kind, keys)
     pairs = sum(int(((each.paging.positions + 1) // each.every).clamp(max=each.most).sum()) for each in keys)
     leaves = [each for each in (*inputs, *(each.cache for each in keys)) if isinstance(each, Tensor)]
-    return Result(work, _backward(out, leaves), floor(pairs * 128 * (2560 + 3 * kind.rope), 4 * out.nbytes))
+    return Result(work, backward_seconds(out, leaves), floor(pairs * 128 * (2560 + 3 * kind.rope), 4 * out.nbytes))
 
 
 def attention() -> Iterator[Result]:
@@ -83,7 +82,7 @@ def _loss(kind: Kind, heads: int, shape: tuple[int, int, int]) -> float:
     leaves = randn(len(q), heads, 128), randn(len(q), heads).float(), randn(*keys[-1].cache.shape[:2], 128)
     index_q, weights, cache = (each.requires_grad_() for each in leaves)
     operands = index_q, weights, keys[-1]._replace(cache=cache), q, keys[-1], 0.04, lse
-    return _seconds(lambda: torch.autograd.grad(lightning_loss(*operands, q_rope=q_rope).sum(), leaves))
+    return eager_seconds(lambda: torch.autograd.grad(lightning_loss(*operands, q_rope=q_rope).sum(), leaves))
 
 
 def loss() -> Iterator[Result]:

@@ -51,5 +51,21 @@ def wall_seconds(run: Callable[[], Any], repeats: int = 5) -> float:
     return statistics.median(times[1:])
 
 
+def eager_seconds(run: Callable[[], Any], calls: int = 10) -> float:
+    """Calls in a row, with no graph, so that the host counts wherever the GPU waits for it."""
+
+    def several() -> None:
+        for _ in range(calls):
+            run()
+        torch.cuda.synchronize()
+
+    return wall_seconds(several, 3) / calls
+
+
+def backward_seconds(out: torch.Tensor, inputs: list[torch.Tensor]) -> float:
+    grad = torch.randn_like(out)
+    return eager_seconds(lambda: torch.autograd.grad(out, inputs, grad, retain_graph=True))
+
+
 def randn(*shape: int, scale: float = 1.0) -> torch.Tensor:
     return torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(0, scale)

@@ -94,14 +94,15 @@ class _Chunked:
                 self.kept.append(run)
         return wholes
 
-    def backward(self, upstream: Values, losses: ops.ExactSum) -> Values:
+    def backward(self, upstream: Values, losses: ops.ExactSum | None) -> Values:
         wholes: Values = []
         for chunk in self.pack.chunks:
             run = self.kept.popleft() if self.kept else self._run(chunk)
             roots = [(x, dx[chunk.rows]) for x, dx in zip(run.outputs, upstream, strict=False) if dx is not None]
             if run.loss is not None:
-                losses.add(run.loss.detach())
                 roots.append((run.loss, torch.ones_like(run.loss)))
+                if losses is not None:
+                    losses.add(run.loss.detach())
             _gather(wholes, _backward(roots, run.leaves), chunk, self.pack)
             del run, roots
         upstream.clear()  # the caller's list would hold the memory
@@ -130,7 +131,7 @@ class _Layer:
 
         self.queries = _Chunked(rest, [None, *_values(middle)[1:], *queries], pack)
 
-    def backward(self, upstream: Values, losses: ops.ExactSum) -> Values:
+    def backward(self, upstream: Values, losses: ops.ExactSum | None) -> Values:
         roots = list(zip(self.queries.inputs, self.queries.backward(upstream, losses), strict=True))
         while self.sums:
             state, total = self.sums.popitem()
@@ -183,12 +184,10 @@ class Tape:
             (self.logprobs,) = self._head.forward()
 
     @torch.enable_grad()
-    def backward(self, upstream: Tensor) -> ops.ExactSum:
-        """Add to the gradients, given that of `logprobs`. Returns the sum of the indexers' losses. It runs once."""
-        losses = ops.ExactSum.zeros((), upstream.device)
+    def backward(self, upstream: Tensor, losses: ops.ExactSum | None = None) -> None:
+        """Add to the gradients, given that of `logprobs`, and add the indexers' losses to `losses`. It runs once."""
         gradient = self._head.backward([upstream], losses)
         del self._head
         while self._layers:
             layer = self._layers.pop()
             gradient = (layer if isinstance(layer, _Layer) else layer()).backward(gradient, losses)
-        return losses

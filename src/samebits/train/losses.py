@@ -1,16 +1,31 @@
-"""Losses for each token of one example. They run on the CPU, an example at a time, so batching cannot touch them."""
+"""Losses for each token.
+
+Ours are elementwise, and run on the device over a whole pack, so that nothing waits between forward and backward.
+A user's runs on the CPU, an example at a time. Either way batching cannot touch a bit.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from samebits.models.checks import check_amount
+from samebits.ops.paging import upload
 from samebits.train.example import Example
 
 Function = Callable[[Tensor, Example], Tensor]
+
+
+class _Joined(NamedTuple):
+    """Examples end to end."""
+
+    weights: Tensor
+    old_logprobs: Tensor | None = None
+    advantages: Tensor | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,16 +45,17 @@ class PolicyLoss:
             if getattr(self, name) is not None:
                 check_amount(getattr(self, name), name)
 
-    def __call__(self, logprobs: Tensor, example: Example, base: Tensor | None = None) -> Tensor:
+    def __call__(self, logprobs: Tensor, example: Example | _Joined, base: Tensor | None = None) -> Tensor:
         assert example.old_logprobs is not None and example.advantages is not None
         ratio, low = (logprobs - example.old_logprobs).exp(), math.inf if self.clip is None else self.clip
         high = low if self.clip_high is None else self.clip_high
         clipped = torch.where(example.advantages < 0, ratio.clamp(min=1 - low), ratio.clamp(max=1 + high))
         loss = -clipped * example.advantages
         if self.kl:
-            assert base is not None
+            if base is None:
+                raise ValueError("a PolicyLoss with kl needs the base model's log-probs")
             gap = (base - logprobs).where(example.weights != 0, 0.0)
-            loss = loss + self.kl * (gap.expm1() - gap)
+            loss = loss + self.kl * (gap.exp() - 1 - gap)
         return loss
 
 
@@ -78,9 +94,24 @@ def named(loss: str | Function) -> Function:
     return NAMED[loss]
 
 
+def weighted(
+    function: Callable[..., Tensor], logprobs: Tensor, examples: Sequence[Example], bases: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Weight times loss for each token of a pack, and the gradient of their sum. `bases` are for a KL."""
+    if function is _cross_entropy or type(function) is PolicyLoss:
+        fields = _Joined._fields[: 1 if function is _cross_entropy else 3]
+        columns = [[getattr(example, name) for example in examples] for name in fields] + [bases] * bool(bases)
+        joined = upload([torch.cat(list(column)).numpy() for column in columns], logprobs.device)
+        return _weighted(partial(function, base=joined.pop()) if bases else function, logprobs, _Joined(*joined))
+    pieces = logprobs.cpu().split([len(example.weights) for example in examples])
+    functions: list[Function] = [partial(function, base=base) for base in bases]
+    functions = functions or [function] * len(examples)
+    terms, gradients = zip(*map(_weighted, functions, pieces, examples), strict=True)
+    return torch.cat(terms).to(logprobs.device), torch.cat(gradients).to(logprobs.device)
+
+
 @torch.enable_grad()
-def weighted(function: Function, logprobs: Tensor, example: Example) -> tuple[Tensor, Tensor]:
-    """Weight times loss for each token, and the gradient of their sum."""
+def _weighted(function: Function, logprobs: Tensor, example: Any) -> tuple[Tensor, Tensor]:
     leaf = logprobs.clone().requires_grad_()
     losses = function(leaf, example)
     if not isinstance(losses, Tensor) or losses.shape != leaf.shape:

@@ -1,7 +1,6 @@
 """What a step has gathered so far."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -32,8 +31,8 @@ class Result(NamedTuple):
 
 
 class _Totals:
-    def __init__(self) -> None:
-        self.loss, self.indexer_loss = ExactSum.zeros((), "cpu"), ExactSum.zeros((), "cpu")
+    def __init__(self, device: torch.device) -> None:
+        self.losses = ExactSum.zeros([2], device)  # the model's and the indexers'
         self.tokens = self.queries = 0
 
 
@@ -48,7 +47,11 @@ class Pending:
                 "indexer_loss must be given when the Trainer is made, if and only if an indexer is to learn"
             )
         self.model, self.adapter, self.normalize, self.indexer = model, adapter, normalize, indexer
-        self.sums, self.totals, self._changes = Gradients(version, parts, model.rack), _Totals(), model.changes()
+        self.sums, self.totals, self._changes = (
+            Gradients(version, parts, model.rack),
+            _Totals(model.device),
+            model.changes(),
+        )
         self._empty = True
 
     def check(self, version: Version, normalize: Normalize, indexer: IndexerLoss | None) -> None:
@@ -68,8 +71,7 @@ class Pending:
                 words.copy_(old)
             raise
         self._empty = False
-        self.totals.loss.merge(own.loss)
-        self.totals.indexer_loss.merge(own.indexer_loss)
+        self.totals.losses.merge(own.losses)
         self.totals.tokens += own.tokens
         self.totals.queries += own.queries
         mismatches = sum(
@@ -90,32 +92,30 @@ class Pending:
     def _run(
         self, examples: Sequence[Example], sequences: Sequence[Scored], loss: Function, size: int, recompute: bool
     ) -> tuple[list[Tensor], _Totals]:
-        model, own, logprobs, functions = self.model, _Totals(), dict[int, Tensor](), [loss] * len(examples)
-        if isinstance(loss, PolicyLoss) and loss.kl:
-            functions = [partial(loss, base=base) for base in score(model, sequences, size, None)]
+        model, own, dense = self.model, _Totals(self.model.device), bool(self.indexer and self.indexer.warmup)
+        bases = score(model, sequences, size, None) if isinstance(loss, PolicyLoss) and loss.kl else []
+        found = [torch.empty(0, dtype=torch.float32, device=model.device)]
         for members in packs(sequences, size):
-            dense = bool(self.indexer and self.indexer.warmup)
-            tape = Tape(model, [sequences[i] for i in members], size, self.sums, recompute, dense)
-            pieces = tape.logprobs.cpu().split([len(examples[i].weights) for i in members])
-            logprobs |= {i: piece.clone() for i, piece in zip(members, pieces, strict=True)}
-            terms, upstream = zip(*(weighted(functions[i], logprobs[i], examples[i]) for i in members), strict=True)
-            indexer_loss = tape.backward(torch.cat(upstream).to(model.device))
-            own.loss.add(torch.cat(terms))
-            if self.indexer:
-                own.indexer_loss.merge(ExactSum(indexer_loss.high.cpu(), indexer_loss.low.cpu()))
+            some = slice(members[0], members[-1] + 1)
+            tape = Tape(model, sequences[some], size, self.sums, recompute, dense)
+            terms, upstream = weighted(loss, tape.logprobs, examples[some], bases[some])
+            tape.backward(upstream, own.losses.at(1))
+            own.losses.at(0).add(terms)
+            found.append(tape.logprobs)
+        logprobs = [piece.clone() for piece in torch.cat(found).cpu().split([len(each.weights) for each in examples])]
         own.tokens = sum(int(example.weights.count_nonzero()) for example in examples)
         # A query is valid once it sees one of the indexer's entries.
         every = max((op.every for op in model.ops if op.keeps), default=1)
         own.queries = sum(max(0, len(example.token_ids) - every) for example in examples)
-        return [logprobs[i] for i in range(len(examples))], own
+        return logprobs, own
 
     def _divisor(self, totals: _Totals) -> int:
         return max(1, totals.tokens) if self.normalize == "mean" else 1
 
     def losses(self, totals: _Totals | None = None) -> tuple[float, float | None]:
         totals = totals or self.totals
-        indexer_loss = float(totals.indexer_loss.value(torch.float64)) / max(1, totals.queries)
-        return float(totals.loss.value(torch.float64)) / self._divisor(totals), indexer_loss if self.indexer else None
+        loss, indexer_loss = totals.losses.value(torch.float64).tolist()
+        return loss / self._divisor(totals), indexer_loss / max(1, totals.queries) if self.indexer else None
 
     def gradients(self) -> dict[str, Tensor]:
         self.check(self.model.publish(self.adapter), self.normalize, self.indexer)

@@ -10,7 +10,7 @@ from triton.language.target_info import cuda_capability_geq
 from samebits.ops import formats
 from samebits.ops.backend import require
 from samebits.ops.formats import Packed, Rows
-from samebits.ops.kernels.launch import member, power_of_2
+from samebits.ops.kernels.launch import constant, member, power_of_2
 
 FP8_MAX, FP8_LEAST = tl.constexpr(formats.FP8_MAX), tl.constexpr(formats.FP8_LEAST)
 FP4_MAX, FP4_LEAST = tl.constexpr(formats.FP4_MAX), tl.constexpr(formats.FP4_LEAST)
@@ -36,14 +36,12 @@ def stored(rows: Rows, tail: int = 0) -> Stored:
     width = rows.shape[-1]
     if not isinstance(rows, Packed):
         sizes = (width, width, width - tail, tail, 0, False)
-        return Stored(
-            rows, member(None), member(rows[..., width - tail :] if tail else None), *map(tl.constexpr, sizes)
-        )
+        return Stored(rows, member(None), member(rows[..., width - tail :] if tail else None), *map(constant, sizes))
     codes, group, scale, tail = rows.format
     require(group in (0, power_of_2(group)), "on a GPU, a scale's group must be a power of 2")
     values = rows.codes.view(torch.float8_e4m3fn) if codes == "e4m3" else rows.codes
     sizes = (values.shape[-1], tail, width - tail, tail, group, scale != "fp32")
-    return Stored(values, member(rows.scales), member(rows.plain), *map(tl.constexpr, sizes))
+    return Stored(values, member(rows.scales), member(rows.plain), *map(constant, sizes))
 
 
 @triton.jit

@@ -85,9 +85,13 @@ def operand(x: Tensor) -> Tensor:
     return half_precision(x, strided)
 
 
+# Triton's cache compares these on every launch, which is quick only if they are the same object.
+constant = functools.lru_cache(maxsize=4096, typed=True)(tl.constexpr)
+
+
 def member(value: Any) -> Any:
     """Triton 3.6 cannot take None inside a tuple, so 0 stands for it there, and a constant beside it says so."""
-    return tl.constexpr(0) if value is None else value
+    return constant(0) if value is None else value
 
 
 def triton_dtype(dtype: torch.dtype) -> tl.dtype:

@@ -11,7 +11,7 @@ from samebits.ops import limits
 from samebits.ops.backend import require
 from samebits.ops.formats import Rows
 from samebits.ops.kernels.formats import Stored, read_body, stored
-from samebits.ops.kernels.launch import Source, cdiv, chip
+from samebits.ops.kernels.launch import Source, cdiv, chip, constant
 from samebits.ops.paging import Paging
 
 
@@ -28,9 +28,7 @@ class Places(NamedTuple):
 
 def places(paging: Paging) -> Places:
     table = paging.table
-    return Places(
-        paging.positions, paging.sequences, paging.starts, table, table.stride(0), tl.constexpr(paging.page_size)
-    )
+    return Places(paging.positions, paging.sequences, paging.starts, table, table.stride(0), constant(paging.page_size))
 
 
 def check_key_tile(paging: Paging, keys: int, width: int) -> None:

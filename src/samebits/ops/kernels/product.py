@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from samebits.ops.activation import Gate
 from samebits.ops.kernels.activation import gate_constant, gated
-from samebits.ops.kernels.launch import Source, aligned, chip, power_of_2
+from samebits.ops.kernels.launch import Source, aligned, chip, constant, power_of_2
 from samebits.ops.lora import RANK_STEP, Lora
 
 NO_SLOT = tl.constexpr(2**31 - 1)
@@ -83,7 +83,7 @@ class Adapted(NamedTuple):
 def adapted(lora: Lora | None, shrunk: Tensor | None) -> Adapted | None:
     if lora is None or shrunk is None:
         return None
-    return Adapted(lora.table, aligned(lora.slots), shrunk, lora.rank, tl.constexpr(min(64, power_of_2(lora.rank))))
+    return Adapted(lora.table, aligned(lora.slots), shrunk, lora.rank, constant(min(64, power_of_2(lora.rank))))
 
 
 @triton.jit

@@ -10,7 +10,18 @@ from torch import Tensor
 from samebits.ops.formats import Packed
 from samebits.ops.heads import HeadNorm, Heads
 from samebits.ops.kernels.formats import Stored, stored, write_rows
-from samebits.ops.kernels.launch import aligned, begin, cdiv, launch, member, power_of_2, program, strided, triton_dtype
+from samebits.ops.kernels.launch import (
+    aligned,
+    begin,
+    cdiv,
+    constant,
+    launch,
+    member,
+    power_of_2,
+    program,
+    strided,
+    triton_dtype,
+)
 from samebits.ops.kernels.norm import inverse_rms
 from samebits.ops.kernels.paged import Places, places, slot_of
 
@@ -71,7 +82,7 @@ def describe(part: Heads, first_program: int, elements: int, programs: int | Non
     )
     where = (places(paging), out.shape[1]) if paging else (None, None)
     operands = (x, *(None if each is None else aligned(each) for each in tensors), None if in_place else stored(out))
-    return Part(*map(member, (*operands, *where)), *map(tl.constexpr, constants))
+    return Part(*map(member, (*operands, *where)), *map(constant, constants))
 
 
 def norm_rope_store(first: Tensor, parts: Sequence[Heads]) -> None:
