@@ -8,6 +8,7 @@ run: .venv/ready
 	$(BIN)/samebits generate $(MODEL) "Why is the sky blue?" --max-tokens 80 --temperature 0
 	$(BIN)/samebits check $(MODEL) --context 150 --tokens 8
 	$(BIN)/samebits check tiny-m3 --against transformers
+	$(BIN)/python examples/grpo.py $(MODEL) --steps 5
 
 test: .venv/ready
 	$(BIN)/ruff check .

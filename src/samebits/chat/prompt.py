@@ -23,37 +23,46 @@ def encode(
         return model.check_tokens(prompt, what)  # type: ignore[arg-type]
     if not prompt:
         raise ValueError(f"{what} is empty")
-    tokenizer = model.tokenizer
-    if tokenizer is None:
-        raise ValueError(f"{what} is text, but this model has no tokenizer; give token ids")
-    text = _render(model, prompt, what, tools, template or {}) if chat else prompt
+    text = render(model, prompt, what, tools, template or {}) if chat else prompt
+    return model.check_tokens(tokenize(model, str(text), what, start=not chat), what)
+
+
+def tokenize(model: Model, text: str, what: str, start: bool = False) -> list[int]:
+    """With `start`, the tokenizer adds what it puts around a whole text, such as BOS."""
     try:
-        ids = tokenizer.encode(text, add_special_tokens=not chat, verbose=False)
+        return _tokenizer(model, what).encode(text, add_special_tokens=start, verbose=False)
     except TypeError as error:
         raise ValueError(f"{what} is not valid Unicode text") from error
-    return model.check_tokens(ids, what)
+
+
+def _tokenizer(model: Model, what: str) -> Any:
+    if model.tokenizer is None:
+        raise ValueError(f"{what} is text, but this model has no tokenizer; give token ids")
+    return model.tokenizer
 
 
 def takes_chats(model: Model) -> bool:
     return bool(model.tokenizer.chat_template or model.chat)
 
 
-def _render(model: Model, messages: Any, what: str, tools: Tools | None, template: Mapping[str, Any]) -> str:
+def render(model: Model, messages: Any, what: str, tools: Tools | None, template: Mapping[str, Any]) -> str:
+    """A chat as text. It ends with the assistant's header, unless `template` says otherwise."""
+    tokenizer = _tokenizer(model, what)
     if not takes_chats(model):
         raise ValueError(f"{what} is a chat, but this model has no chat template")
     conversation = [_text_message(message, f"message {i} of {what}") for i, message in enumerate(messages)]
 
-    def render(offered: Tools | None) -> str:
+    def offering(offered: Tools | None) -> str:
         options = {"add_generation_prompt": not template.get("continue_final_message"), **template}
         try:
-            if model.tokenizer.chat_template:
-                return model.tokenizer.apply_chat_template(conversation, tools=offered, tokenize=False, **options)
+            if tokenizer.chat_template:
+                return tokenizer.apply_chat_template(conversation, tools=offered, tokenize=False, **options)
             return _ENCODERS[str(model.chat)](conversation, offered, **options)
         except Exception as error:  # a template can raise anything
             raise ValueError(f"the chat template refused {what}: {error}") from error
 
-    text = render(tools or None)
-    if tools and text == render(None):
+    text = offering(tools or None)
+    if tools and text == offering(None):
         raise ValueError("this model's chat template has no place for tools")
     return text
 

@@ -8,14 +8,16 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from samebits.cli.check import check
 from samebits.cli.generate import generate
+from samebits.cli.train import train
 
 app = typer.Typer(
-    help="Serve and score language models with bit-identical log-probs.",
+    help="Serve and train language models with bit-identical log-probs and gradients.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
 app.command()(generate)
+app.command()(train)
 app.command()(check)
 
 
@@ -24,6 +26,6 @@ def main() -> None:
         disable_progress_bars()
     try:
         app(prog_name="samebits")
-    except (ValueError, FloatingPointError, torch.OutOfMemoryError) as error:
-        print(f"error: {error}", file=sys.stderr)
+    except (ValueError, OSError, FloatingPointError, torch.OutOfMemoryError) as error:
+        print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         sys.exit(2)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from samebits.chat.prompt import Prompt, takes_chats
 from samebits.checkpoint import load
-from samebits.cli.options import Device, Dtype, IndexFormat, KvFormat, Source, Trust, numerics
+from samebits.cli.options import Adapter, Device, Dtype, IndexFormat, KvFormat, Source, Trust, numerics
 from samebits.engine import Engine, Sampling
 
 
@@ -31,6 +31,7 @@ def generate(
     as_json: Annotated[
         bool, typer.Option("--json", help="Print each rollout, with log-probs, as a line of JSON.")
     ] = False,
+    adapter: Adapter = None,
     device: Device = None,
     dtype: Dtype = None,
     kv: KvFormat = None,
@@ -52,7 +53,14 @@ def generate(
     if not text:
         raise ValueError("the prompt is empty")
     request: Prompt = _token_ids(text) if ids else text
-    model = load(source, device=device, dtype=dtype, numerics=numerics(kv, index), trust_remote_code=trust_remote_code)
+    model = load(
+        source,
+        device=device,
+        dtype=dtype,
+        numerics=numerics(kv, index),
+        adapter=adapter,
+        trust_remote_code=trust_remote_code,
+    )
     if not ids and model.tokenizer is None:
         raise ValueError(f"{source} has no tokenizer; give token ids with --ids")
     if not (ids or raw) and takes_chats(model):

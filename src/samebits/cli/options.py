@@ -15,6 +15,9 @@ Dtype = Annotated[
     str | None, typer.Option(help="bfloat16, float16 or, on CPU, float32.", show_default="the checkpoint's")
 ]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Let the tokenizer run the checkpoint's own code.")]
+Adapter = Annotated[
+    str | None, typer.Option(metavar="DIR", help="A LoRA adapter in PEFT's format: a folder or a Hugging Face id.")
+]
 _EITHER = "With either of --kv and --index, the other defaults to none."
 KvFormat = Annotated[str | None, typer.Option(help=f"none or fp8. {_EITHER}", show_default="the checkpoint's")]
 IndexFormat = Annotated[str | None, typer.Option(help="none, fp8 or mxfp4.", show_default="the checkpoint's")]
