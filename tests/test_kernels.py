@@ -32,7 +32,7 @@ def run_training(model):
     targets = ("attention", "mlp", "shared_experts", "indexer")
     adapter = Adapter(*samebits.LoRA(targets=targets).start(model), torch.device("cpu"), trainable=False)
     gradients = Gradients(model.publish(adapter), ["model", "indexer"], model.rack)
-    tape = Tape(model, [Scored([0] * 4097, 1.0)], 8192, gradients)
+    tape = Tape(model, [Scored([0] * 8193, 1.0)], 8192, gradients)
     tape.backward(torch.empty_like(tape.logprobs))
 
 
@@ -62,6 +62,11 @@ def launch_everything():
         run_training(model)
     q, cache = meta(8192, 32, 128).requires_grad_(), meta(8, 131072, 128).requires_grad_()
     ops.attention(q, cache, cache, paging).backward(q.detach())
+    q, keys = (
+        meta(8192, 128, 576).requires_grad_(),
+        ops.Keys(meta(1, 131072, 576), paging, picks=meta(8192, 2048, dtype=torch.int32)),
+    )
+    ops.token_sparse_attention(q[..., :512], [keys], 0.1, q_rope=q[..., 512:]).sum().backward()
     ops.route(meta(4, 7168), meta(256, 7168), None, ops.Routing(8, "sigmoid", groups=8, top_groups=4))
 
     x, gate = meta(300, 4096), ops.Gate()
