@@ -26,7 +26,10 @@ def steps_shown(done: int, steps: int) -> Iterator[Callable[[Mapping[str, Any]],
     """Yields a function that prints a line for a step. On a terminal, a bar stays below the lines."""
     terminal = sys.stdout.isatty()
     columns = BarColumn(), MofNCompleteColumn(), "steps in", TimeElapsedColumn(), "left", TimeRemainingColumn()
-    bar = Progress(*columns, console=Console(soft_wrap=True), transient=True, speed_estimate_period=3600)
+    console = Console(soft_wrap=True, markup=False, emoji=False, highlight=False)  # a reward may print through it
+    bar = Progress(
+        *columns, console=console, transient=True, redirect_stderr=sys.stderr.isatty(), speed_estimate_period=3600
+    )
     task = bar.add_task("", total=steps, completed=done)
 
     def show(record: Mapping[str, Any]) -> None:

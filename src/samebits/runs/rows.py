@@ -49,7 +49,8 @@ def format_of(fields: dict[str, Any]) -> str:
     for name in FORMATS:
         if fields.get(name) is not None:
             return name
-    raise ValueError(f"a row needs messages, prompt, text or input_ids, and this one has {list(fields) or 'nothing'}")
+    found = ", ".join(name + " (null)" * (value is None) for name, value in fields.items()) or "nothing"
+    raise ValueError(f"a row needs messages, prompt, text or input_ids, and this one has {found}")
 
 
 def read_rows(path: Path) -> list[Row]:
