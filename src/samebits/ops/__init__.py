@@ -21,12 +21,16 @@ from samebits.ops.matmul import head_linear, linear
 from samebits.ops.moe import experts
 from samebits.ops.norm import add_norm
 from samebits.ops.paging import Paging, page_size
+from samebits.ops.quantized import Quantized
 from samebits.ops.rope import HeadNorm, Heads, Rope, norm_rope_store
+from samebits.ops.rounding import Rounded
 from samebits.ops.routing import Routing, route
+from samebits.ops.scaled import Blocks, dequantize
 from samebits.ops.select import topk
 from samebits.ops.softmax import linear_logprobs, logprobs
 
 __all__ = [
+    "Blocks",
     "ExactSum",
     "Filters",
     "Format",
@@ -38,7 +42,9 @@ __all__ = [
     "Lora",
     "Packed",
     "Paging",
+    "Quantized",
     "Rope",
+    "Rounded",
     "Routing",
     "add_norm",
     "attention",
@@ -46,6 +52,7 @@ __all__ = [
     "block_scores",
     "block_sparse_attention",
     "compress",
+    "dequantize",
     "experts",
     "head_linear",
     "hyper_read",

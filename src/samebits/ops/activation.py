@@ -1,4 +1,4 @@
-"""The gated activation. Products fuse it, except in training, which keeps its input."""
+"""The gated activation. Products by tensors fuse it, except in training, which keeps its input."""
 
 import math
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from samebits.ops import fixed
 from samebits.ops.backend import with_kernel
+from samebits.ops.rounding import Rounded, emitted
 
 
 class Gate(NamedTuple):
@@ -25,11 +26,11 @@ def _clamped(y: Tensor, gate: Gate) -> tuple[Tensor, Tensor]:
 
 
 @with_kernel("activation.activate")
-def activate(y: Tensor, gate: Gate, weights: Tensor | None = None) -> Tensor:
+def activate(y: Tensor, gate: Gate, weights: Tensor | None = None, emit: Rounded | None = None) -> Tensor:
     """The first half of `y [rows, 2 * width]` gates the second. Times fp32 `weights [rows]`, and rounded once."""
     g, u = _clamped(y, gate)
     gated = g * fixed.sigmoid(g * gate.alpha) * (u + gate.shift)
-    return (gated if weights is None else gated * weights[:, None]).to(y.dtype)
+    return emitted((gated if weights is None else gated * weights[:, None]).to(y.dtype), emit)
 
 
 @with_kernel("activation.backward")
@@ -46,12 +47,12 @@ def activate_backward(y: Tensor, gate: Gate, weights: Tensor | None, upstream: T
 
 class Activate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, y: Tensor, gate: Gate) -> Tensor:
+    def forward(ctx: Any, y: Tensor, gate: Gate, emit: Rounded | None) -> Tensor:
         ctx.save_for_backward(y)
         ctx.gate = gate
-        return activate(y, gate)
+        return activate(y, gate, None, emit)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return activate_backward(ctx.saved_tensors[0], ctx.gate, None, upstream)[0], None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        return activate_backward(ctx.saved_tensors[0], ctx.gate, None, upstream)[0], None, None

@@ -1,5 +1,6 @@
 """Rows that are rounded to FP8 or FP4 and stored packed."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
@@ -108,8 +109,16 @@ def decode(codes: Tensor, kind: str) -> Tensor:
     """uint8 codes as fp32."""
     if kind == "e4m3":
         return codes.view(torch.float8_e4m3fn).float()
-    table = torch.tensor([*_FP4_VALUES, *(-value for value in _FP4_VALUES)], device=codes.device)
-    return table[torch.stack([codes & 15, codes >> 4], -1).flatten(-2).int()]
+    return (
+        _pairs(kind, codes.device).index_select(0, codes.flatten().int()).view(*codes.shape[:-1], 2 * codes.shape[-1])
+    )
+
+
+@functools.cache
+def _pairs(kind: str, device: torch.device) -> Tensor:
+    """The two values in each byte."""
+    values = range(-8, 8) if kind == "int4" else [*_FP4_VALUES, *(-value for value in _FP4_VALUES)]
+    return torch.tensor([[low, high] for high in values for low in values], dtype=torch.float32, device=device)
 
 
 def decode_scales(scales: Tensor) -> Tensor:

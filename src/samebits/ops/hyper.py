@@ -13,11 +13,14 @@ from samebits.ops.gradients import differentiating
 from samebits.ops.mixing import Hyper
 from samebits.ops.norm import gain_gradient
 from samebits.ops.outer import outer
+from samebits.ops.rounding import Rounded, check_emit
 
 __all__ = ["Hyper", "hyper_read", "hyper_write"]
 
 
-def hyper_read(streams: Tensor, hyper: Hyper, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def hyper_read(
+    streams: Tensor, hyper: Hyper, weight: Tensor, eps: float, *, emit: Rounded | None = None
+) -> tuple[Tensor, Tensor]:
     """From `streams [rows, n, width]`, a sublayer's input, rounded and then RMS-normed with `weight` and `eps`.
 
     Also returns `hyper_write`'s fp32 coefficients, `[rows, n + n * n]`, or `[rows, 0]` before the head.
@@ -26,10 +29,11 @@ def hyper_read(streams: Tensor, hyper: Hyper, weight: Tensor, eps: float) -> tup
     n, (count, columns) = streams.shape[1], hyper.fn.shape
     require(count in (n, n * (n + 2)) and columns == n * len(weight), "fn must be [n or n * (n + 2), n * width]")
     require(hyper.base.shape == (count,) and len(hyper.scale) == (1 if count == n else 3), "base, scale must fit fn")
+    check_emit(emit, len(streams), len(weight))
     operands = streams, weight, hyper.fn, hyper.base, hyper.scale
     if differentiating(*operands):
-        return _Read.apply(*operands, hyper.eps, hyper.iterations, float(eps))
-    return mixing.read(streams, hyper, weight, float(eps))[:2]
+        return _Read.apply(*operands, hyper.eps, hyper.iterations, float(eps), emit)
+    return mixing.read(streams, hyper, weight, float(eps), emit)[:2]
 
 
 def hyper_write(streams: Tensor, branch: Tensor, coefficients: Tensor) -> Tensor:
@@ -43,11 +47,11 @@ def hyper_write(streams: Tensor, branch: Tensor, coefficients: Tensor) -> Tensor
 class _Read(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *operands: Any) -> tuple[Tensor, Tensor]:
-        streams, weight, *hyper, eps = operands
-        x, coefficients, products = mixing.read(streams, Hyper(*hyper), weight, eps)
+        streams, weight, *hyper, eps, emit = operands
+        x, coefficients, products = mixing.read(streams, Hyper(*hyper), weight, eps, emit)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(products, *operands[:5])
-        ctx.settings = operands[5:]
+        ctx.settings = operands[5:8]
         return x, coefficients
 
     @staticmethod
@@ -72,7 +76,7 @@ class _Read(torch.autograd.Function):
                 d_scale = torch.stack(
                     [exact_total(kind.flatten()) for kind in terms[:, 2].split(mixing.kinds(hyper, n), 1)]
                 )
-        return d_streams, d_weight, d_fn, d_base, d_scale, None, None, None
+        return d_streams, d_weight, d_fn, d_base, d_scale, None, None, None, None
 
 
 class _Write(torch.autograd.Function):

@@ -56,10 +56,10 @@ class Lora(NamedTuple):
         (table,) = upload([np.array([factors.entry()], np.int64)], a.device)
         return cls({0: factors}, table, factors.a.shape[1], torch.zeros(rows, dtype=torch.int32, device=a.device))
 
-    def check(self, x: Tensor, weight: Tensor) -> None:
-        """For `weight [matrices, N, K]`."""
+    def check(self, x: Tensor, shape: tuple[int, ...]) -> None:
+        """For a weight of `[matrices, N, K]`."""
         for a, b, first in self.factors.values():
-            fits = b is not None and (first + len(a), b.shape[1], a.shape[2]) == weight.shape and len(a) == len(b)
+            fits = b is not None and (first + len(a), b.shape[1], a.shape[2]) == shape and len(a) == len(b)
             require(fits and a.dtype == x.dtype, "LoRA's factors must fit the weight, and have its dtype")
         require(self.slots.shape == x.shape[:1], "LoRA needs a slot for each row")
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from samebits.ops import fixed
 from samebits.ops.backend import with_kernel
 from samebits.ops.norm import add_norm, rms_gradient
+from samebits.ops.rounding import Rounded
 
 
 class Hyper(NamedTuple):
@@ -56,13 +57,15 @@ def _sinkhorn_gradient(logits: Tensor, hyper: Hyper, grad: Tensor) -> Tensor:
 
 
 @with_kernel("hyper.read")
-def read(streams: Tensor, hyper: Hyper, weight: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+def read(
+    streams: Tensor, hyper: Hyper, weight: Tensor, eps: float, emit: Rounded | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """Also returns the products with `fn`, as `[rows, segments, coefficients]` to be added up."""
     n, wide = streams.shape[1], streams.float().contiguous()
     products = fixed.matmul(wide.flatten(1), hyper.fn)
     logits = products * fixed.inverse_rms(wide.flatten(1), eps) * _scales(hyper, n) + hyper.base
     shares = fixed.sigmoid(logits[:, :n]) + hyper.eps
-    x, _ = add_norm(_total(wide * shares[..., None], 1)[:, 0].to(streams.dtype), None, weight, eps)
+    x, _ = add_norm(_total(wide * shares[..., None], 1)[:, 0].to(streams.dtype), None, weight, eps, emit=emit)
     if len(hyper.fn) == n:
         return x, logits[:, n:], products[:, None]
     remix = _sinkhorn(logits[:, 2 * n :].unflatten(1, (n, n)), hyper)[-1]

@@ -1,5 +1,6 @@
 """Gated MLPs, grouped by expert."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from samebits.ops.activation import Gate, activate, activate_backward
 from samebits.ops.backend import require
+from samebits.ops.coded import Weight, rounding_of, trainable
 from samebits.ops.exact import ExactSum
 from samebits.ops.formats import stand_in
 from samebits.ops.gradients import differentiating
@@ -15,6 +17,7 @@ from samebits.ops.grouped import Plan, combine, multiply_pairs, plan, shrink_pai
 from samebits.ops.lora import Lora, factor_gradient, factors_of
 from samebits.ops.outer import Members, add_outer
 from samebits.ops.paging import SPAN, Spans
+from samebits.ops.rounding import Rounded
 
 Loras = tuple[Lora | None, Lora | None]
 
@@ -23,13 +26,14 @@ def experts(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Weight | Sequence[Weight],
+    down: Weight | Sequence[Weight],
     gate: Gate,
     *,
     weigh_first: bool = False,
     lora: Loras = (None, None),
     unread: bool = False,
+    rounded: Rounded | None = None,
 ) -> Tensor:
     """The sum over a row's slots of `weight * down[id] @ gate(gate_up[id] @ x)`.
 
@@ -37,60 +41,75 @@ def experts(
     is `[experts, 2 * width, hidden]` and `down` is `[experts, hidden, width]`. Each expert computes what `linear`
     does. Their outputs are added in fp32 in slot order, and rounded once. With `weigh_first`, as in DeepSeek-V4, the
     weight is applied before the gated result is rounded, not after `down`. `lora` is for `gate_up` and for `down`,
-    and `unread` is as in `linear`.
+    and `unread` and `rounded` are as in `linear`. Experts of several formats come as a list of stacks, in order.
     """
-    require(x.ndim == 2 and down.ndim == 3 and down.shape[1] == x.shape[1], "down must be [experts, hidden, width]")
-    require(gate_up.shape == (len(down), 2 * down.shape[2], x.shape[1]), "gate_up must be [experts, 2 * width, hidden]")
-    require(x.dtype == gate_up.dtype == down.dtype, "x and the experts must have one dtype")
+    stacks = [list(each) if isinstance(each, Sequence) else [each] for each in (gate_up, down)]
+    require(
+        x.ndim == 2 and all(each and {stack.ndim for stack in each} == {3} for each in stacks), "experts come in stacks"
+    )
+    count, width = sum(map(len, stacks[1])), stacks[1][0].shape[2]
+    shapes = (count, 2 * width, x.shape[1]), (count, x.shape[1], width)
+    messages = "gate_up must be [experts, 2 * width, hidden]", "down must be [experts, hidden, width]"
+    for each, factors, shape, message in zip(stacks, lora, shapes, messages, strict=True):
+        require(sum(map(len, each)) == count and all(stack.shape[1:] == shape[1:] for stack in each), message)
+        require(all(stack.dtype == x.dtype for stack in each), "x and the experts must have one dtype")
+        require(len(each) == 1 or not differentiating(*map(trainable, each)), "experts that learn must be one stack")
+        if factors is not None:
+            factors.check(x, shape)
     require(ids.ndim == 2 and len(ids) == len(x) and ids.shape == weights.shape, "ids, weights must be [rows, slots]")
     require((ids.dtype, weights.dtype) == (torch.int32, torch.float32), "ids must be int32 and weights fp32")
-    for each, weight in zip(lora, (gate_up, down), strict=True):
-        if each is not None:
-            each.check(x, weight)
-    inputs = (x, weights, gate_up, *factors_of(lora[0]), down, *factors_of(lora[1]))
+    inputs = x, weights, trainable(stacks[0][0]), *factors_of(lora[0]), trainable(stacks[1][0]), *factors_of(lora[1])
     if differentiating(*inputs):
-        return _Experts.apply(*inputs, ids, gate, weigh_first, lora, unread)
-    pairs = plan(ids, len(down), False)
-    gated, _ = _product(x, pairs, gate_up, lora[0], True, False, gate, weights if weigh_first else None)
-    outputs, _ = _product(gated, pairs, down, lora[1], False, False)
+        return _Experts.apply(*inputs, (plan(ids, count, True), stacks, gate, weigh_first, lora), unread, rounded)
+    pairs, early, emit = plan(ids, count, False), weights if weigh_first else None, None
+    if all(isinstance(stack, Tensor) for each in stacks for stack in each):
+        gated, _ = _product(x, pairs, stacks[0], lora[0], True, False, None, gate, early)
+    else:
+        raw, _ = _product(x, pairs, stacks[0], lora[0], True, False, rounded)
+        gated = activate(raw, gate, None if early is None else pairs.sorted(early), emit := _emit(raw, stacks[1]))
+    outputs, _ = _product(gated, pairs, stacks[1], lora[1], False, False, emit)
     return combine(outputs, ids.shape[1], None if weigh_first else weights)
 
 
 def _product(
-    x: Tensor, pairs: Plan, weight: Tensor, lora: Lora | None, spread: bool, transposed: bool, *gating: Any
+    x: Tensor, pairs: Plan, stacks: Sequence[Weight], lora: Lora | None, spread: bool, transposed: bool, *rest: Any
 ) -> tuple[Tensor, Any]:
     shrunk = lora and shrink_pairs(x, pairs, lora, spread, transposed)
-    return multiply_pairs(x, pairs, weight, lora, shrunk, spread, transposed, *gating), shrunk
+    return multiply_pairs(x, pairs, stacks, lora, shrunk, spread, transposed, *rest), shrunk
+
+
+def _emit(raw: Tensor, down: Sequence[Weight]) -> Rounded | None:
+    rounding = rounding_of(down[0])
+    return rounding and Rounded.empty(rounding, raw, raw.shape[1] // 2)
 
 
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor, *rest: Any) -> Tensor:
-        gate_up, _, _, down, _, _, ids, gate, weigh_first, lora, unread = rest
-        pairs = plan(ids, len(down), True)
-        shares = weights.flatten()[pairs.order]
-        raw, first_shrunk = _product(x, pairs, gate_up, lora[0], True, False)
-        gated = activate(raw, gate, shares if weigh_first else None)
+        *matrices, ctx.settings, unread, rounded = rest
+        pairs, (gate_up, down), gate, weigh_first, lora = ctx.settings
+        shares = pairs.sorted(weights)
+        raw, first_shrunk = _product(x, pairs, gate_up, lora[0], True, False, rounded)
+        gated = activate(raw, gate, shares if weigh_first else None, emit := None if unread else _emit(raw, down))
         second_shrunk = lora[1] and shrink_pairs(gated, pairs, lora[1], False, False)
-        ctx.save_for_backward(x, shares, raw, gated, first_shrunk, second_shrunk, *rest[:7])
-        ctx.settings = pairs, gate, weigh_first, lora
+        ctx.save_for_backward(x, shares, raw, gated, first_shrunk, second_shrunk, *matrices)
         if unread:
             return stand_in(x.shape, x.dtype, x.device)
-        outputs = multiply_pairs(gated, pairs, down, lora[1], second_shrunk, False, False)
-        return combine(outputs, ids.shape[1], None if weigh_first else weights)
+        outputs = multiply_pairs(gated, pairs, down, lora[1], second_shrunk, False, False, emit)
+        return combine(outputs, pairs.ids.shape[1], None if weigh_first else weights)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         """The routing weight is applied where pairs are narrowest, so `upstream` is never copied for each pair."""
-        x, shares, raw, gated, first_shrunk, second_shrunk, gate_up, _, _, down, *_ = ctx.saved_tensors
-        (pairs, gate, weigh_first, lora), wanted = ctx.settings, ctx.needs_input_grad
+        x, shares, raw, gated, first_shrunk, second_shrunk, *_ = ctx.saved_tensors
+        (pairs, (gate_up, down), gate, weigh_first, lora), wanted = ctx.settings, ctx.needs_input_grad
         dgated, second_back = _product(upstream, pairs, down, lora[1], True, True)
         draw, dshares = activate_backward(raw, gate, shares, dgated)
         dpairs, first_back = _product(draw, pairs, gate_up, lora[0], False, True)
         assert dshares is not None
         dweights = torch.empty_like(dshares).index_copy_(0, pairs.order.long(), dshares).view(pairs.ids.shape)
-        results: list[Tensor | None] = [combine(dpairs, pairs.ids.shape[1], None), dweights, *[None] * 11]
+        results: list[Tensor | None] = [combine(dpairs, pairs.ids.shape[1], None), dweights, *[None] * 9]
         if not any(wanted[2:]):
             return tuple(results)
 
@@ -99,7 +118,7 @@ class _Experts(torch.autograd.Function):
 
         known = next(filter(None, lora), None)
         spans = known.spans_for(len(x)) if known else Spans.build([range(len(x))], SPAN, x.device)
-        bounds, rows = _bounds(pairs, len(down), spans), pairs.order // pairs.ids.shape[1]
+        bounds, rows = _bounds(pairs, sum(map(len, down)), spans), pairs.order // pairs.ids.shape[1]
         own = torch.arange(len(rows), dtype=torch.int32, device=x.device)
         # For the weight, `a` and `b` of each product: its gradient's two operands, and where a sorted pair is in them.
         operands = [
@@ -116,7 +135,7 @@ class _Experts(torch.autograd.Function):
                 members = Members(bounds[next(iter(lora[stage].factors.values())).first :], *listed)
                 results[2 + i] = factor_gradient(lora[stage], which - 1, left[:, None], right[:, None], members)
             else:
-                total = ExactSum.zeros((gate_up, down)[stage].shape, x.device)
+                total = ExactSum.zeros((gate_up, down)[stage][0].shape, x.device)
                 add_outer(total, left[:, None], right[:, None], Members(bounds, *listed))
                 results[2 + i] = total.value(x.dtype)
         return tuple(results)

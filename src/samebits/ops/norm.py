@@ -11,12 +11,13 @@ from samebits.ops import fixed
 from samebits.ops.backend import require, with_kernel
 from samebits.ops.exact import ExactSum
 from samebits.ops.gradients import differentiating
+from samebits.ops.rounding import Rounded, check_emit, emitted
 
 _HELD_ROWS = 4096
 
 
 def add_norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float = 0.0
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float = 0.0, *, emit: Rounded | None = None
 ) -> tuple[Tensor, Tensor]:
     """Returns `(rms_norm(s) * (weight + offset), s)`, where `s = x + residual` is rounded to `x`'s dtype.
 
@@ -24,8 +25,9 @@ def add_norm(
     """
     require(x.ndim == 2 and weight.shape == x.shape[1:], "add_norm takes x [rows, width] and weight [width]")
     require(residual is None or (residual.shape, residual.dtype) == (x.shape, x.dtype), "residual must be like x")
+    check_emit(emit, *x.shape)
     body = _AddNorm.apply if differentiating(x, residual, weight) else _add_norm
-    return body(x, residual, weight, float(eps), float(offset))
+    return body(x, residual, weight, float(eps), float(offset), emit)
 
 
 def rms_gradient(unit: Tensor, scale: Tensor, grad: Tensor) -> Tensor:
@@ -44,9 +46,9 @@ def gain_gradient(normalize: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor
 class _AddNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float
+        ctx: Any, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float, emit: Rounded | None
     ) -> tuple[Tensor, Tensor]:
-        out, total = _add_norm(x, residual, weight, eps, offset)
+        out, total = _add_norm(x, residual, weight, eps, offset, emit)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(total, weight)
         ctx.eps, ctx.offset = eps, offset
@@ -63,14 +65,16 @@ class _AddNorm(torch.autograd.Function):
             d_weight = gain_gradient(
                 lambda rows: _add_norm(rows.float(), None, ones, ctx.eps, 0.0)[0], total, d_out, weight.dtype
             )
-        return d_total if wanted[0] else None, d_total if wanted[1] else None, d_weight, None, None
+        return d_total if wanted[0] else None, d_total if wanted[1] else None, d_weight, None, None, None
 
 
 @with_kernel("norm.add_norm")
-def _add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
+def _add_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float, emit: Rounded | None = None
+) -> tuple[Tensor, Tensor]:
     total = x if residual is None else x + residual
     wide = total.float().contiguous()
-    return (wide * fixed.inverse_rms(wide, eps)).mul_(weight.float() + offset).to(x.dtype), total
+    return emitted((wide * fixed.inverse_rms(wide, eps)).mul_(weight.float() + offset).to(x.dtype), emit), total
 
 
 @with_kernel("norm.backward")

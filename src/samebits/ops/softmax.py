@@ -9,6 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from samebits.ops import fixed
 from samebits.ops.backend import require, runs_kernels, with_kernel
+from samebits.ops.coded import Weight, trainable
 from samebits.ops.gradients import differentiating
 from samebits.ops.lora import Factors, Lora, factors_of
 from samebits.ops.matmul import input_gradient, linear
@@ -24,13 +25,13 @@ def logprobs(logits: Tensor, tokens: Tensor, temperature: Tensor) -> Tensor:
 
 
 def linear_logprobs(
-    x: Tensor, weight: Tensor, tokens: Tensor, temperature: Tensor, *, lora: Lora | None = None
+    x: Tensor, weight: Weight, tokens: Tensor, temperature: Tensor, *, lora: Lora | None = None
 ) -> Tensor:
     """`logprobs(linear(x, weight, fp32=True), ...)`, holding about 2 GiB of logits (32 MiB on CPU), backward too."""
     _check(x, tokens, temperature)
-    if tokens.shape[1] == 1 and differentiating(x) and not differentiating(weight, *factors_of(lora)):
+    if tokens.shape[1] == 1 and differentiating(x) and not differentiating(trainable(weight), *factors_of(lora)):
         return _Sloped.apply(x, weight, tokens, temperature, lora)
-    if differentiating(x, weight, *factors_of(lora)):
+    if differentiating(x, trainable(weight), *factors_of(lora)):
         return _Recomputed.apply(x, weight, *factors_of(lora), tokens, temperature, lora)
     pieces = _pieces(x, weight, lora)
     return torch.cat(
@@ -44,7 +45,7 @@ def _check(rows: Tensor, tokens: Tensor, temperature: Tensor) -> None:
     require(not differentiating(temperature), "temperature has no gradient")
 
 
-def _pieces(x: Tensor, weight: Tensor, lora: Lora | None) -> Iterator[tuple[slice, Lora | None]]:
+def _pieces(x: Tensor, weight: Weight, lora: Lora | None) -> Iterator[tuple[slice, Lora | None]]:
     logits = 1 << 29 if runs_kernels(x.device) else 1 << 23
     step = max(16, 1 << (logits // len(weight)).bit_length() - 1)
     if lora is not None and lora.spans is not None:
@@ -88,7 +89,7 @@ class _Sloped(torch.autograd.Function):
     """With a frozen head, a row's gradient is a multiple of one slope, which is taken while its logits are at hand."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, tokens: Tensor, temperature: Tensor, lora: Lora | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Weight, tokens: Tensor, temperature: Tensor, lora: Lora | None) -> Tensor:
         results, slopes = [], []
         for rows, own in _pieces(x, weight, lora):
             operands = linear(x[rows], weight, fp32=True, lora=own), tokens[rows], temperature[rows]
@@ -97,7 +98,7 @@ class _Sloped(torch.autograd.Function):
             del operands
             results.append(out)
             slopes.append(input_gradient(dlogits[:, None], weight[None], own)[:, 0])
-        ctx.save_for_backward(torch.cat(slopes), weight)
+        ctx.save_for_backward(torch.cat(slopes), trainable(weight))
         return torch.cat(results)
 
     @staticmethod
@@ -109,17 +110,17 @@ class _Sloped(torch.autograd.Function):
 
 class _Recomputed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, a: Any, b: Any, tokens: Tensor, heat: Tensor, lora: Any) -> Tensor:
-        ctx.save_for_backward(x, weight, a, b, tokens, heat)
-        ctx.lora = lora
+    def forward(ctx: Any, x: Tensor, weight: Weight, a: Any, b: Any, tokens: Tensor, heat: Tensor, lora: Any) -> Tensor:
+        ctx.save_for_backward(x, trainable(weight), a, b, tokens, heat)
+        ctx.lora, ctx.weight = lora, weight
         return linear_logprobs(x, weight, tokens, heat, lora=lora)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (x, *weights, tokens, heat), lora, dx = ctx.saved_tensors, ctx.lora, []
-        weight, a, b = (None if each is None else each.detach().requires_grad_(each.requires_grad) for each in weights)
-        assert weight is not None
+        leaf, a, b = (None if each is None else each.detach().requires_grad_(each.requires_grad) for each in weights)
+        weight = ctx.weight if leaf is None else leaf
         if a is not None:
             lora = lora._replace(factors=dict.fromkeys(lora.factors, Factors(a, b)))
         for rows, own in _pieces(x, weight, lora):
@@ -127,5 +128,5 @@ class _Recomputed(torch.autograd.Function):
             with torch.enable_grad():
                 logprobs(linear(some, weight, fp32=True, lora=own), tokens[rows], heat[rows]).backward(upstream[rows])
             dx.append(some.grad)
-        found = (None if each is None else each.grad for each in (weight, a, b))
+        found = (None if each is None else each.grad for each in (leaf, a, b))
         return torch.cat(dx) if x.requires_grad else None, *found, None, None, None

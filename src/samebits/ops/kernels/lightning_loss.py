@@ -35,7 +35,18 @@ class _Comparison:
         """Fill the results that are given, which start at the first of these rows."""
         logits, length = self.q.new_empty(len(rows), 2, lists[0].shape[1], dtype=torch.float32), lists[0].shape[1]
         grid, stages = (len(rows) * cdiv(length, KEYS),), 3 if chip().shared > 200_000 else 2
-        launch(_logits, grid, *self.operands, *lists, logits, rows.start, length, KEYS=KEYS, warps=self.warps, stages=stages)
+        launch(
+            _logits,
+            grid,
+            *self.operands,
+            *lists,
+            logits,
+            rows.start,
+            length,
+            KEYS=KEYS,
+            warps=self.warps,
+            stages=stages,
+        )
         launch(_divergence, (len(rows),), logits, lists[1], loss, excess, length, BLOCK=512)
 
 
