@@ -28,6 +28,7 @@ from samebits.ops.routing import Routing, route
 from samebits.ops.scaled import Blocks, dequantize
 from samebits.ops.select import topk
 from samebits.ops.softmax import linear_logprobs, logprobs
+from samebits.ops.trellis import Trellis
 
 __all__ = [
     "Blocks",
@@ -46,6 +47,7 @@ __all__ = [
     "Rope",
     "Rounded",
     "Routing",
+    "Trellis",
     "add_norm",
     "attention",
     "block_loss",
