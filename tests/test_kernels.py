@@ -13,6 +13,7 @@ from samebits.layers.batch import Batch, State
 from samebits.models.adapter import Adapter, Gradients
 from samebits.models.pack import Scored
 from samebits.models.tape import Tape
+from samebits.ops.grouped import multiply_pairs
 
 triton = pytest.importorskip("triton")
 
@@ -71,12 +72,12 @@ def launch_everything():
 
     x, gate = meta(300, 4096), ops.Gate()
     for tiles in matmul.TILINGS:
-        matmul.product(x[:, None], meta(1, 4096, 4096), None, None, True, None, None, False, tiles)
-        matmul.product(x[:, None], meta(1, 4096, 4096), meta(4096), gate, False, None, None, False, tiles)
+        matmul.product(x[:, None], meta(1, 4096, 4096), None, None, True, None, None, False, None, tiles)
+        matmul.product(x[:, None], meta(1, 4096, 4096), meta(4096), gate, False, None, None, False, None, tiles)
     for tiles in moe.TILINGS.values():
         pairs = moe.plan(meta(300, 6, dtype=torch.int32), 64, False, tiles)
-        gated = moe.multiply_pairs(x, pairs, meta(64, 4096, 4096), None, None, True, False, gate)
-        moe.multiply_pairs(gated, pairs, meta(64, 4096, 2048), None, None, False, False)
+        gated = multiply_pairs(x, pairs, [meta(64, 4096, 4096)], None, None, True, False, None, gate)
+        multiply_pairs(gated, pairs, [meta(64, 4096, 2048)], None, None, False, False)
 
     logits, floats, ints = (
         meta(4, 200064, dtype=torch.float32),

@@ -40,14 +40,14 @@ def test_every_tiling_gives_the_same_bits(gate):
 
     x, weight = (torch.randn(rows, 2048, device="cuda").bfloat16() / 6 for rows in (700, 1008))
     first, *others = (
-        matmul.product(x[:, None], weight[None], None, gate, gate is None, None, None, False, tiles)
+        matmul.product(x[:, None], weight[None], None, gate, gate is None, None, None, False, None, tiles)
         for tiles in matmul.TILINGS
     )
     for other in others:
         assert_same_bits(other, first)
     for tiles in matmul.WIDE if gate is None else ():
         turned = weight.T.contiguous()[None]
-        assert_same_bits(matmul.product(x[:, None], turned, None, None, True, None, None, True, tiles), first)
+        assert_same_bits(matmul.product(x[:, None], turned, None, None, True, None, None, True, None, tiles), first)
 
 
 @pytest.mark.parametrize("rows", [3, 150])

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from samebits import ops
+from samebits.ops.grouped import multiply_pairs
 from tests.helpers import assert_near, assert_same_bits, assert_same_bits_in_any_batch
 from tests.ops.test_matmul import OAI, gated
 
@@ -81,7 +82,5 @@ def test_every_tiling_gives_the_same_bits_as_linear():
     alone = ops.linear(ops.linear(x, gate_up[-1], gate=OAI), down[-1])
     for tiles in moe.TILINGS.values():
         pairs = moe.plan(ids, 9, False, tiles)
-        inner = moe.multiply_pairs(x, pairs, gate_up, None, None, True, False, OAI)
-        assert_same_bits(
-            moe.combine(moe.multiply_pairs(inner, pairs, down, None, None, False, False), 3, weights), alone
-        )
+        inner = multiply_pairs(x, pairs, [gate_up], None, None, True, False, None, OAI)
+        assert_same_bits(moe.combine(multiply_pairs(inner, pairs, [down], None, None, False, False), 3, weights), alone)

@@ -2,10 +2,18 @@
 
 from samebits.ops.backend import require
 from samebits.ops.formats import Format
+from samebits.ops.scaled import Blocks
 
 
 def check_row(width: int) -> None:
     require(width % 8 == 0, f"on a GPU, widths must be multiples of 8, and one is {width}")
+
+
+def check_codes(width: int, blocks: Blocks) -> None:
+    step = 16 * blocks.per_byte
+    require(width % step == 0, f"on a GPU, a packed weight's inputs must be a multiple of {step}, not {width}")
+    fits = blocks.columns % (8 * blocks.per_byte**2) == 0
+    require(fits, f"on a GPU, a scale for {blocks.columns} columns of {blocks.codes} is too fine")
 
 
 def check_head(width: int) -> None:

@@ -1,4 +1,4 @@
-"""The gated activation. One program takes one row."""
+"""The gated activation."""
 
 import torch
 import triton
@@ -6,7 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.ops.activation import Gate
-from samebits.ops.kernels.launch import aligned, begin, launch, program
+from samebits.ops.kernels.formats import Stored
+from samebits.ops.kernels.launch import aligned, begin, cdiv, launch, program
+from samebits.ops.kernels.rounding import emit, target
+from samebits.ops.rounding import Rounded
 
 BLOCK = tl.constexpr(1024)
 
@@ -15,9 +18,18 @@ def gate_constant(gate: Gate | None) -> tuple[float, ...] | None:
     return gate and tuple(map(float, gate))
 
 
-def activate(y: Tensor, gate: Gate, weights: Tensor | None = None) -> Tensor:
+def activate(y: Tensor, gate: Gate, weights: Tensor | None = None, into: Rounded | None = None) -> Tensor:
     out = y.new_empty(len(y), y.shape[1] // 2)
-    launch(_activate, (len(y),), aligned(y), weights, out, WIDTH=out.shape[1], GATE=gate_constant(gate))
+    launch(
+        _activate,
+        (len(y), cdiv(out.shape[1], BLOCK.value)),
+        aligned(y),
+        weights,
+        out,
+        target(into),
+        WIDTH=out.shape[1],
+        GATE=gate_constant(gate),
+    )
     return out
 
 
@@ -51,15 +63,18 @@ def _halves(y: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.t
 
 
 @triton.jit
-def _activate(y: tl.tensor, weights: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, GATE: tl.constexpr) -> None:
+def _activate(
+    y: tl.tensor, weights: tl.tensor, out: tl.tensor, into: Stored, WIDTH: tl.constexpr, GATE: tl.constexpr
+) -> None:
     begin()
-    for first in range(0, WIDTH, BLOCK):
-        columns = first + tl.arange(0, BLOCK)
-        g, u = _halves(y, columns, WIDTH)
-        result = gated(g, u, GATE)
-        if weights is not None:
-            result *= tl.load(weights + program(0))
-        tl.store(out + program(0) * WIDTH + columns, result, mask=columns < WIDTH)
+    first = tl.program_id(1) * BLOCK
+    columns = first + tl.arange(0, BLOCK)
+    g, u = _halves(y, columns, WIDTH)
+    result = gated(g, u, GATE)
+    if weights is not None:
+        result *= tl.load(weights + program(0))
+    tl.store(out + program(0) * WIDTH + columns, result, mask=columns < WIDTH)
+    emit(into, first, result, out.dtype.element_ty)
 
 
 @triton.jit

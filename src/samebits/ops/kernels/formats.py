@@ -60,7 +60,7 @@ def read_plane(
 
 
 @triton.jit
-def _fp4(codes: tl.tensor) -> tl.tensor:
+def fp4_values(codes: tl.tensor) -> tl.tensor:
     """The bits go into a float16, whose exponent's bias is 14 more."""
     wide = codes.to(tl.uint16)
     return (((wide & 7) << 9) | ((wide & 8) << 12)).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
@@ -69,9 +69,9 @@ def _fp4(codes: tl.tensor) -> tl.tensor:
 @triton.jit
 def scale_values(scales: tl.tensor) -> tl.tensor:
     if scales.dtype == tl.uint8:
-        return (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        return tl.maximum(scales.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)  # 2^-127 is subnormal
     else:
-        return scales
+        return scales.to(tl.float32)
 
 
 @triton.jit
@@ -91,7 +91,7 @@ def read_body(cache: Stored, rows: tl.tensor, live: tl.tensor, DTYPE: tl.constex
     """Rows whose body is a power of 2 wide, unpacked to `DTYPE`."""
     if cache.data.dtype.element_ty == tl.uint8:
         codes = read_plane(cache.data, rows, live, cache.stride, cache.body // 2, cache.body // 2)
-        values = tl.interleave(_fp4(codes), _fp4(codes >> 4))
+        values = tl.interleave(fp4_values(codes), fp4_values(codes >> 4))
     else:
         values = read_plane(cache.data, rows, live, cache.stride, cache.body, cache.body)
     if cache.group > 0:
@@ -105,12 +105,17 @@ def read_body(cache: Stored, rows: tl.tensor, live: tl.tensor, DTYPE: tl.constex
 
 
 @triton.jit
-def write_rows(cache: Stored, rows: tl.tensor, live: tl.tensor, y: tl.tensor) -> None:
-    """Round and store the fp32 tile `y`."""
+def _fp8(y: tl.tensor) -> tl.tensor:
+    return tl.clamp(y, -FP8_MAX, FP8_MAX, propagate_nan=tl.PropagateNan.ALL).to(tl.float8e4nv)
+
+
+@triton.jit
+def write_rows(cache: Stored, rows: tl.tensor, live: tl.tensor, y: tl.tensor, first: tl.tensor = 0) -> None:
+    """Round and store the fp32 tile `y`, from column `first` on. Rows of 16 bits with a group are rounded as FP8."""
     HEIGHT: tl.constexpr = y.shape[0]
     PADDED: tl.constexpr = y.shape[1]
     FP4: tl.constexpr = cache.data.dtype.element_ty == tl.uint8
-    rows, live, columns = rows.to(tl.int64)[:, None], live[:, None], tl.arange(0, PADDED)[None, :]
+    rows, live, columns = rows.to(tl.int64)[:, None], live[:, None], first + tl.arange(0, PADDED)[None, :]
     if cache.tail > 0:
         in_tail = (columns >= cache.body) & (columns < cache.body + cache.tail)
         tl.store(cache.plain + rows * cache.plain_stride + columns - cache.body, y, mask=live & in_tail)
@@ -121,11 +126,15 @@ def write_rows(cache: Stored, rows: tl.tensor, live: tl.tensor, y: tl.tensor) ->
         scales = largest * (1.0 / (FP4_MAX if FP4 else FP8_MAX))
         if cache.rounded_up:
             scales = ((scales.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
-        y = tl.div_rn(groups, scales[:, :, None]).reshape(HEIGHT, PADDED)
-        if cache.scales.dtype.element_ty == tl.uint8:
-            scales = scales.to(tl.int32, bitcast=True) >> 23
-        group = tl.arange(0, PADDED // cache.group)[None, :]
-        tl.store(cache.scales + rows * GROUPS + group, scales, mask=live & (group < GROUPS))
+        y = tl.div_rn(groups, scales[:, :, None])
+        if cache.data.dtype.element_ty.primitive_bitwidth == 16:
+            y = _fp8(y).to(tl.float32) * scales[:, :, None]
+        else:
+            if cache.scales.dtype.element_ty == tl.uint8:
+                scales = scales.to(tl.int32, bitcast=True) >> 23
+            group = first // cache.group + tl.arange(0, PADDED // cache.group)[None, :]
+            tl.store(cache.scales + rows * GROUPS + group, scales, mask=live & (group < GROUPS))
+        y = y.reshape(HEIGHT, PADDED)
     if FP4:
         size = tl.abs(y)
         codes = ((y.to(tl.int32, bitcast=True) >> 28) & 8) + (size > 0.25) + (size >= 0.75) + (size > 1.25)
@@ -134,9 +143,9 @@ def write_rows(cache: Stored, rows: tl.tensor, live: tl.tensor, y: tl.tensor) ->
             .reshape(HEIGHT, PADDED // 2, 2)
             .split()
         )
-        pairs = tl.arange(0, PADDED // 2)[None, :]
+        pairs = first // 2 + tl.arange(0, PADDED // 2)[None, :]
         tl.store(cache.data + rows * cache.stride + pairs, low | (high << 4), mask=live & (pairs < cache.body // 2))
     else:
         if cache.data.dtype.element_ty == tl.float8e4nv:
-            y = tl.clamp(y, -FP8_MAX, FP8_MAX, propagate_nan=tl.PropagateNan.ALL)
+            y = _fp8(y)
         tl.store(cache.data + rows * cache.stride + columns, y, mask=live & (columns < cache.body))

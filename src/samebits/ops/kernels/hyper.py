@@ -6,13 +6,18 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.ops import limits
+from samebits.ops.kernels.formats import Stored
 from samebits.ops.kernels.launch import aligned, begin, cdiv, launch, power_of_2, program
 from samebits.ops.kernels.norm import inverse_rms
+from samebits.ops.kernels.rounding import emit, target
 from samebits.ops.kernels.routing import segment_logits
 from samebits.ops.mixing import Hyper
+from samebits.ops.rounding import Rounded
 
 
-def read(streams: Tensor, hyper: Hyper, weight: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+def read(
+    streams: Tensor, hyper: Hyper, weight: Tensor, eps: float, into: Rounded | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     streams, (rows, n, width) = aligned(streams), streams.shape
     limits.check_streams(n)
     logits = segment_logits(streams.flatten(1), hyper.fn)
@@ -20,7 +25,7 @@ def read(streams: Tensor, hyper: Hyper, weight: Tensor, eps: float) -> tuple[Ten
     launch(
         _read,
         (rows,),
-        *(streams, logits, aligned(hyper.base), aligned(hyper.scale), aligned(weight), x),
+        *(streams, logits, aligned(hyper.base), aligned(hyper.scale), aligned(weight), x, target(into)),
         *(coefficients if len(hyper.fn) > n else None, eps, float(hyper.eps)),
         ITERATIONS=hyper.iterations,
         SEGMENTS=logits.shape[1],
@@ -74,6 +79,7 @@ def _read(
     scale: tl.tensor,
     weight: tl.tensor,
     x: tl.tensor,
+    into: Stored,
     coefficients: tl.tensor,
     eps: tl.tensor,
     floor: tl.tensor,
@@ -100,7 +106,9 @@ def _read(
 
     shares = tl.sigmoid(reads * norm * tl.load(scale) + tl.load(base + lanes)) + floor
     mixed = tl.sum(tile * shares[:, None], 0).to(x.dtype.element_ty).to(tl.float32)
-    tl.store(x + row * WIDTH + columns, mixed * inverse_rms(mixed, eps, WIDTH) * gain, mask=columns < WIDTH)
+    y = mixed * inverse_rms(mixed, eps, WIDTH) * gain
+    tl.store(x + row * WIDTH + columns, y, mask=columns < WIDTH)
+    emit(into, 0, y, x.dtype.element_ty)
 
     if coefficients is not None:
         target, cells = coefficients + row * (N + N * N), tl.arange(0, N * N)

@@ -9,9 +9,14 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from samebits.ops.activation import Gate
-from samebits.ops.kernels.launch import Source, aligned, begin, cdiv, chip, half_precision, launch, operand, program
-from samebits.ops.kernels.product import Adapted, Tiles, adapted, multiply, place, shrink_tiles, write
+from samebits.ops.coded import Weight
+from samebits.ops.kernels.launch import Source, aligned, begin, cdiv, chip, launch, operand, program
+from samebits.ops.kernels.product import multiply, place, write
+from samebits.ops.kernels.scaled import Scales
+from samebits.ops.kernels.tiles import Adapted, Tiles, adapted, coded_tiles, operands, shrink_tiles
 from samebits.ops.lora import Lora
+from samebits.ops.quantized import Quantized
+from samebits.ops.rounding import Rounded
 
 # For up to 8 and up to 16 rows: narrow tiles keep every core reading.
 THIN = {
@@ -36,35 +41,60 @@ def choose_tiles(rows: int, outputs: int, cores: int) -> Tiles:
     return min(WIDE, key=lambda tiles: cdiv(cdiv(rows, tiles.m) * cdiv(outputs, tiles.n), cores) * WIDE[tiles])
 
 
+def _coded_rows(rows: int, outputs: int, cores: int) -> int:
+    """The tallest tile that still gives most cores one."""
+    fitting = (
+        height
+        for height in (128, 64, 32)
+        if 2 * rows > height and 4 * cdiv(rows, height) * cdiv(outputs, 128) > 3 * cores
+    )
+    return next(fitting, 16 if rows <= 16 else 32)
+
+
 def product(
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None,
     gate: Gate | None,
     fp32: bool,
     lora: Lora | None,
     shrunk: Tensor | None,
     transposed: bool,
+    rounded: Rounded | None = None,
     tiles: Tiles | None = None,
 ) -> Tensor:
-    x, weight, outputs = operand(x), half_precision(weight), weight.shape[1 + transposed]
-    rows, groups, _ = x.shape
+    (rows, groups, _), outputs = x.shape, weight.shape[1 + transposed]
     out = x.new_empty(rows, groups, outputs // (1 if gate is None else 2), dtype=torch.float32 if fp32 else x.dtype)
-    tiles = (tiles or choose_tiles(max(rows, 64 * transposed), groups * outputs, chip().cores)).fitted()
-    _launch(x, tiles.weight(weight, gate, transposed), bias, adapted(lora, shrunk), out, gate, transposed, tiles)
+    if isinstance(weight, Quantized):
+        tiles = tiles or coded_tiles(_coded_rows(rows, outputs, chip().cores), weight, transposed)
+    else:
+        tiles = (tiles or choose_tiles(max(rows, 64 * transposed), groups * outputs, chip().cores)).fitted()
+    source, scales = operands(operand(x), weight, rounded)
+    _launch(
+        source,
+        tiles.weight(weight, gate, transposed),
+        scales,
+        bias,
+        adapted(lora, shrunk),
+        out,
+        gate,
+        transposed,
+        tiles,
+    )
     return out
 
 
 def shrink(x: Tensor, lora: Lora, transposed: bool = False, fp32: bool = False) -> Tensor:
     out = x.new_empty(*x.shape[:2], lora.rank, dtype=torch.float32 if fp32 else x.dtype)
     rows = 16 if len(x) <= 16 else 32 if out.numel() <= 128 * 64 * chip().cores else 128
-    _launch(operand(x), None, None, adapted(lora, out), out, None, transposed, shrink_tiles(rows, lora.rank))
+    _launch(operand(x), None, None, None, adapted(lora, out), out, None, transposed, shrink_tiles(rows, lora.rank))
     return out
 
 
 def _launch(
     x: Tensor,
     weight: Tensor | TensorDescriptor | None,
+    scales: Scales | None,
     bias: Tensor | None,
     lora: Adapted | None,
     out: Tensor,
@@ -76,7 +106,7 @@ def _launch(
     launch(
         _linear,
         (cdiv(rows, tiles.m) * cdiv(columns, tiles.columns(gate)), groups),
-        *(tiles.input(x), weight, None if bias is None else aligned(bias), lora, out),
+        *(tiles.input(x), weight, scales, None if bias is None else aligned(bias), lora, out),
         *(rows, columns, depth, *x.stride()[:2]),
         **tiles.options(depth, gate, transposed),
     )
@@ -86,6 +116,7 @@ def _launch(
 def _linear(
     x: "Source",
     w: "Source",
+    scales: Scales,
     bias: tl.tensor,
     lora: Adapted,
     out: tl.tensor,
@@ -108,7 +139,7 @@ def _linear(
     offsets, live = rows.to(tl.int64) * row_stride + program(1) * group_stride, rows < M
     targets = rows.to(tl.int64) * tl.num_programs(1) + group
     y = multiply(
-        *(x, (m * BM, group), offsets, live, w, group, column, N, K, bias, lora, rows, targets),
+        *(x, (m * BM, group), offsets, live, w, scales, 0, group, column, N, K, bias, lora, rows, targets),
         *(out.dtype.element_ty, GATE, BN, BK, RAGGED_K, TRANSPOSED),
     )
     write(out, targets, live, column, N, y)

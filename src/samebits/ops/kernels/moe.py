@@ -1,18 +1,22 @@
 """Grouped experts. A tile holds sorted pairs of one expert."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from samebits.ops.activation import Gate
+from samebits.ops.coded import Weight
 from samebits.ops.grouped import Plan
 from samebits.ops.kernels.launch import Source, aligned, begin, cdiv, half_precision, launch, program
-from samebits.ops.kernels.product import Adapted, Tiles, adapted, multiply, place, shrink_tiles, write
+from samebits.ops.kernels.product import multiply, place, write
+from samebits.ops.kernels.scaled import Scales
+from samebits.ops.kernels.tiles import Adapted, Tiles, adapted, coded_tiles, operands, shrink_tiles
 from samebits.ops.lora import Lora
+from samebits.ops.quantized import Quantized
+from samebits.ops.rounding import Rounded
 
 # By the most pairs for each expert, on average, that they suit.
 TILINGS = {
@@ -27,7 +31,6 @@ class Work(NamedTuple):
     tiles: Tiles
     listings: int
     listed: Tensor | None  # for each tile, its expert, its number of pairs and the first's place among the sorted ones
-    places: int  # rows of a sorted tensor
 
 
 def plan(ids: Tensor, experts: int, needs_order: bool, tiles: Tiles | None = None) -> Plan:
@@ -35,55 +38,61 @@ def plan(ids: Tensor, experts: int, needs_order: bool, tiles: Tiles | None = Non
     tiles = (tiles or next(each for most, each in TILINGS.items() if pairs <= most * experts)).fitted()
     if len(ids) <= tiles.m == 16 and not needs_order:
         # Every expert's rows fit one tile, which finds them itself.
-        return Plan(ids, None, Work(tiles, pairs, None, pairs * tiles.m))
+        return Plan(ids, None, Work(tiles, pairs, None))
     count = pairs // tiles.m + min(experts, pairs)
     order, listed, scan = ids.new_empty(pairs), ids.new_empty(count, 4), 512 if pairs <= 1024 else 4096
     launch(_plan, (experts,), ids, order, listed, pairs, count, BM=tiles.m, SCAN=scan, warps=scan // 512)
-    return Plan(ids, order, Work(tiles, count, listed, pairs))
+    return Plan(ids, order, Work(tiles, count, listed))
 
 
 def shrink(x: Tensor, pairs: Plan, lora: Lora, spread: bool, transposed: bool) -> Tensor:
-    out, tiles = x.new_empty(pairs.work.places, lora.rank), shrink_tiles(pairs.work.tiles.m, lora.rank)
-    _launch(x, pairs, None, adapted(lora, out), None, out, spread, transposed, None, tiles)
+    out, tiles = x.new_empty(pairs.ids.numel(), lora.rank), shrink_tiles(pairs.work.tiles.m, lora.rank)
+    operands = half_precision(x), None, None, adapted(lora, out), None
+    _launch(operands, range(1 << 30), pairs, out, spread, transposed, None, tiles)
     return out
 
 
-def multiply_pairs(
+def multiply_stack(
     x: Tensor,
+    stack: Weight,
+    first: int,
     pairs: Plan,
-    weight: Tensor,
+    out: Tensor,
     lora: Lora | None,
     shrunk: Tensor | None,
     spread: bool,
     transposed: bool,
+    rounded: Rounded | None = None,
     gate: Gate | None = None,
     weights: Tensor | None = None,
-) -> Tensor:
-    tiles, columns = pairs.work.tiles, weight.shape[1 + transposed] // (1 if gate is None else 2)
-    out = x.new_empty(pairs.work.places if spread else pairs.ids.numel(), columns)
-    source = tiles.weight(half_precision(weight), gate, transposed)
-    _launch(x, pairs, source, adapted(lora, shrunk), weights, out, spread, transposed, gate, tiles)
-    return out
+) -> None:
+    tiles = coded_tiles(pairs.work.tiles.m, stack, transposed) if isinstance(stack, Quantized) else pairs.work.tiles
+    source, scales = operands(half_precision(x), stack, rounded)
+    rest = (
+        tiles.weight(stack, gate, transposed),
+        scales,
+        adapted(lora, shrunk),
+        None if weights is None else aligned(weights),
+    )
+    _launch((source, *rest), range(first, first + len(stack)), pairs, out, spread, transposed, gate, tiles)
 
 
 def _launch(
-    x: Tensor,
+    operands: tuple[Any, ...],
+    experts: range,
     pairs: Plan,
-    weight: Tensor | TensorDescriptor | None,
-    lora: Adapted | None,
-    weights: Tensor | None,
     out: Tensor,
     spread: bool,
     transposed: bool,
     gate: Gate | None,
     tiles: Tiles,
 ) -> None:
-    x, (rows, slots) = half_precision(x), pairs.ids.shape
+    (x, *rest), (rows, slots) = operands, pairs.ids.shape
     launch(
         _grouped,
         (pairs.work.listings * cdiv(out.shape[1], tiles.columns(gate)),),
-        *(x if spread else tiles.input(x[:, None]), weight, lora, out, pairs.ids, pairs.order, pairs.work.listed),
-        *(None if weights is None else aligned(weights), rows, pairs.work.listings, out.shape[1], x.shape[1]),
+        *(x if spread else tiles.input(x[:, None]), *rest, out, pairs.ids, pairs.order, pairs.work.listed),
+        *(rows, pairs.work.listings, experts.start, experts.stop, out.shape[1], x.shape[1]),
         SLOTS=slots,
         SPREAD=spread,
         **tiles.options(x.shape[1], gate, transposed),
@@ -138,18 +147,49 @@ def _plan(
         tl.store(work + tile * 4 + 2, before + (tile - start) * BM, mask=tile < stop)
 
 
-@triton.jit(do_not_specialize=["rows", "tiles"])
+@triton.jit
+def tile_pairs(
+    tile: tl.tensor,
+    ids: tl.tensor,
+    order: tl.tensor,
+    work: tl.tensor,
+    rows: tl.tensor,
+    SLOTS: tl.constexpr,
+    BM: tl.constexpr,
+) -> tl.tuple:
+    """A tile's expert, which is -1 if it has nothing to do; its pairs, then -1; and their sorted places."""
+    lanes = tl.arange(0, BM)
+    if work is None:
+        # There is a tile for each pair, and none moves. The first pair of an expert does the work of all its pairs.
+        expert, pairs = tl.load(ids + tile), tl.full((BM,), -1, tl.int32)
+        for slot in tl.static_range(SLOTS):
+            pair = lanes * SLOTS + slot
+            pairs = tl.where(tl.load(ids + pair, mask=lanes < rows, other=-1) == expert, pair, pairs)
+        return tl.where(tl.min(tl.where(pairs < 0, tile, pairs)) == tile, expert, -1), pairs, pairs
+    else:
+        expert, count, first = tl.load(work + tile * 4), tl.load(work + tile * 4 + 1), tl.load(work + tile * 4 + 2)
+        return (
+            tl.where(count > 0, expert, -1),
+            tl.load(order + first + lanes, mask=lanes < count, other=-1),
+            first + lanes,
+        )
+
+
+@triton.jit(do_not_specialize=["rows", "tiles", "first", "stop"])
 def _grouped(
     x: "Source",
     w: "Source",
+    scales: Scales,
     lora: Adapted,
+    weights: tl.tensor,
     out: tl.tensor,
     ids: tl.tensor,
     order: tl.tensor,
     work: tl.tensor,
-    weights: tl.tensor,
     rows: tl.tensor,
     tiles: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
     SLOTS: tl.constexpr,
@@ -164,25 +204,13 @@ def _grouped(
     begin()
     COLUMNS: tl.constexpr = BN if GATE is None else BN // 2
     tile, n = place(tl.program_id(0), tiles, tl.cdiv(N, COLUMNS))
-    lanes = tl.arange(0, BM)
-    if work is None:
-        # There is a tile for each pair. The first pair of an expert does the work of all its pairs.
-        expert, first = tl.load(ids + tile), tile * BM
-        pairs = tl.full((BM,), -1, tl.int32)
-        for slot in tl.static_range(SLOTS):
-            pair = lanes * SLOTS + slot
-            pairs = tl.where(tl.load(ids + pair, mask=lanes < rows, other=-1) == expert, pair, pairs)
-        idle = tl.min(tl.where(pairs < 0, tile, pairs)) != tile
-    else:
-        expert, count, first = tl.load(work + tile * 4), tl.load(work + tile * 4 + 1), tl.load(work + tile * 4 + 2)
-        pairs = tl.load(order + first + lanes, mask=lanes < count, other=-1)
-        idle = count <= 0
-    if idle:
+    expert, pairs, own = tile_pairs(tile, ids, order, work, rows, SLOTS, BM)
+    if (expert < first) | (expert >= stop):
         return
-    own, live, column = first + lanes, pairs >= 0, n * COLUMNS
+    live, column, corner = pairs >= 0, n * COLUMNS, (0 if work is None else tl.load(work + tile * 4 + 2), 0)
     offsets = (pairs // SLOTS if SPREAD else own).to(tl.int64) * K
     y = multiply(
-        *(x, (first, 0), offsets, live, w, expert, column, N, K, None, lora, pairs // SLOTS, own),
+        *(x, corner, offsets, live, w, scales, first, expert, column, N, K, None, lora, pairs // SLOTS, own),
         *(out.dtype.element_ty, GATE, BN, BK, RAGGED_K, TRANSPOSED),
     )
     if weights is not None:

@@ -5,17 +5,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from samebits.ops.kernels.formats import Stored
 from samebits.ops.kernels.launch import aligned, begin, launch, power_of_2, program
+from samebits.ops.kernels.rounding import emit, target
+from samebits.ops.rounding import Rounded
 
 
-def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
+def add_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float, into: Rounded | None = None
+) -> tuple[Tensor, Tensor]:
     x = aligned(x)
     out, total = torch.empty_like(x), x if residual is None else torch.empty_like(x)
     block = power_of_2(x.shape[1])
     launch(
         _add_norm,
         (len(x),),
-        *(x, None if residual is None else aligned(residual), aligned(weight), out, total, eps, offset),
+        *(x, None if residual is None else aligned(residual), aligned(weight), out, total, target(into), eps, offset),
         WIDTH=x.shape[1],
         BLOCK=block,
         warps=min(8, max(1, block // 512)),
@@ -54,6 +59,7 @@ def _add_norm(
     weight: tl.tensor,
     out: tl.tensor,
     total: tl.tensor,
+    into: Stored,
     eps: tl.tensor,
     offset: tl.tensor,
     WIDTH: tl.constexpr,
@@ -69,7 +75,9 @@ def _add_norm(
         row = (row.to(tl.float32) + tl.load(residual + at, mask=live, other=0.0).to(tl.float32)).to(row.dtype)
         tl.store(total + at, row, mask=live)
     wide = row.to(tl.float32)
-    tl.store(out + at, wide * inverse_rms(wide, eps, WIDTH) * gain, mask=live)
+    y = wide * inverse_rms(wide, eps, WIDTH) * gain
+    tl.store(out + at, y, mask=live)
+    emit(into, 0, y, out.dtype.element_ty)
 
 
 @triton.jit

@@ -1,89 +1,23 @@
 """The skeleton of a matrix product, for linear layers and experts alike.
 
 Each output is one chain of tensor-core steps along K, so every tiling gives the same bits. LoRA lengthens the
-chain, once for each slot in a tile; the rows of other slots get zeros, which change no bit.
+chain, once for each slot in a tile; the rows of other slots get zeros, which change no bit. FP8 by FP8 is
+a chain for each 128 of K, and those are scaled and added in fp32, in order.
 """
-
-from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
+from triton.language.target_info import cuda_capability_geq
 
-from samebits.ops.activation import Gate
-from samebits.ops.kernels.activation import gate_constant, gated
-from samebits.ops.kernels.launch import Source, aligned, chip, constant, power_of_2
-from samebits.ops.lora import RANK_STEP, Lora
+from samebits.ops.kernels.activation import gated
+from samebits.ops.kernels.formats import as_operand, scale_values
+from samebits.ops.kernels.launch import Source
+from samebits.ops.kernels.scaled import Scales, block_scales, decoded, widened, widened_scale
+from samebits.ops.kernels.tiles import Adapted
+from samebits.ops.lora import RANK_STEP
 
 NO_SLOT = tl.constexpr(2**31 - 1)
 STEP = tl.constexpr(RANK_STEP)
-
-
-class Tiles(NamedTuple):
-    m: int
-    n: int  # weight rows; a gated product yields half as many columns
-    k: int
-    warps: int
-    stages: int
-    bulk: bool = False  # read through tensor descriptors
-
-    def fitted(self) -> "Tiles":
-        """These tiles, which were tuned on an H100, cut down to the chip at hand."""
-        tiles = self._replace(bulk=self.bulk and chip().hopper)
-        while (tiles.m + tiles.n) * tiles.k * 2 * tiles.stages > chip().shared - 24 * 1024:
-            if tiles.stages > 3 or (tiles.stages > 2 and tiles.n <= 128):
-                tiles = tiles._replace(stages=tiles.stages - 1)
-            elif tiles.n > 128:
-                tiles = tiles._replace(n=tiles.n // 2)
-            else:
-                tiles = tiles._replace(k=tiles.k // 2)
-        return tiles
-
-    def options(self, depth: int, gate: Gate | None, transposed: bool) -> dict[str, Any]:
-        sizes = {"BM": self.m, "BN": self.n, "BK": self.k, "RAGGED_K": depth % self.k != 0, "TRANSPOSED": transposed}
-        return {**sizes, "GATE": gate_constant(gate), "warps": self.warps, "stages": self.stages}
-
-    def columns(self, gate: Gate | None) -> int:
-        return self.n if gate is None else self.n // 2
-
-    def input(self, x: Tensor) -> Tensor | TensorDescriptor:
-        """`[rows, groups, K]` as `multiply` reads it, if a tile's rows are adjacent.
-
-        The group comes first. Otherwise Triton 3.6 takes the tile through registers, which changed bits on an H100.
-        """
-        return TensorDescriptor.from_tensor(x.transpose(0, 1), [1, self.m, self.k]) if self.bulk and len(x) else x
-
-    def weight(self, weight: Tensor, gate: Gate | None, transposed: bool) -> Tensor | TensorDescriptor:
-        """`[matrices, N, K]`, or transposed `[matrices, K, N]`, as `multiply` reads it."""
-        if not self.bulk:
-            return weight
-        if transposed:
-            return TensorDescriptor.from_tensor(weight, [1, self.k, self.n])
-        parts = 1 if gate is None else 2
-        view = weight.view(-1, weight.shape[-2] // parts, weight.shape[-1])
-        return TensorDescriptor.from_tensor(view, [parts, self.n // parts, self.k])
-
-
-def shrink_tiles(rows: int, rank: int) -> Tiles:
-    """For a product with few outputs, which only reading its input takes time."""
-    return Tiles(16, 16, 256, 2, 4) if rows <= 16 else Tiles(rows, min(64, power_of_2(rank)), 128, 4, 4).fitted()
-
-
-class Adapted(NamedTuple):
-    """A `Lora` as one kernel argument. A kernel that has it and no weight computes `shrunk`."""
-
-    table: Tensor
-    slots: Tensor
-    shrunk: Tensor
-    rank: int
-    step: tl.constexpr
-
-
-def adapted(lora: Lora | None, shrunk: Tensor | None) -> Adapted | None:
-    if lora is None or shrunk is None:
-        return None
-    return Adapted(lora.table, aligned(lora.slots), shrunk, lora.rank, constant(min(64, power_of_2(lora.rank))))
 
 
 @triton.jit
@@ -107,6 +41,46 @@ def _read(
 
 
 @triton.jit
+def _rows(
+    x: "Source",
+    corner: tl.tuple,
+    offsets: tl.tensor,
+    live: tl.tensor,
+    k: tl.tensor,
+    K: tl.tensor,
+    BK: tl.constexpr,
+    RAGGED_K: tl.constexpr,
+) -> tl.tensor:
+    if isinstance(x, tl.tensor_descriptor):
+        return x.load([corner[1], corner[0], k]).reshape(live.shape[0], BK)
+    else:
+        return _read(x + offsets, live, k, K, BK, RAGGED_K)
+
+
+@triton.jit
+def _block(
+    w: "Source",
+    matrix: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PARTS: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> tl.tensor:
+    """A tile of `w [matrices, PARTS, height, width]`, with as many rows from each part."""
+    if isinstance(w, tl.tensor_descriptor):
+        return w.load([matrix * PARTS, row, column]).reshape(ROWS, COLUMNS)
+    else:
+        lanes = tl.arange(0, ROWS)
+        rows = row + lanes % (ROWS // PARTS)
+        starts = ((matrix * PARTS + lanes // (ROWS // PARTS)).to(tl.int64) * height + rows) * width
+        return _read(w + starts, rows < height, column, width, COLUMNS, RAGGED)
+
+
+@triton.jit
 def _chain(
     total: tl.tensor,
     x: "Source",
@@ -114,6 +88,7 @@ def _chain(
     offsets: tl.tensor,
     live: tl.tensor,
     w: "Source",
+    scales: Scales,
     matrix: tl.tensor,
     column: tl.tensor,
     N: tl.tensor,
@@ -124,29 +99,80 @@ def _chain(
     TRANSPOSED: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tensor:
+    """In the model's dtype. With `scales`, `w` is decoded, and unless it is transposed it goes on the left."""
     BN: tl.constexpr = total.shape[1]
-    lanes = tl.arange(0, BN)
-    columns = column + lanes % (BN // PARTS)
-    w_rows = (matrix * PARTS + lanes // (BN // PARTS)).to(tl.int64) * N + columns
+    PER: tl.constexpr = 1 if scales is None else 1 if scales.bits == 8 else 8
+    SWAPPED: tl.constexpr = scales is not None and not TRANSPOSED
+    if SWAPPED:
+        total = total.T
     # If the loop could be skipped, ptxas would wait for each tensor-core step before the next.
     tl.assume(K > 0)
     for k in tl.range(0, K, BK, num_stages=STAGES):
-        if isinstance(x, tl.tensor_descriptor):
-            a = x.load([corner[1], corner[0], k]).reshape(live.shape[0], BK)
+        a = _rows(x, corner, offsets, live, k, K, BK, RAGGED_K)
+        if TRANSPOSED:
+            b = _block(w, matrix, k, column // PER, K, N // PER, BK, BN // PER, 1, True)
+            if scales is not None:
+                rows = k + tl.arange(0, BK)
+                b = as_operand(
+                    decoded(scales, b, block_scales(scales, matrix, rows, rows < K, column, BN), a.dtype), a.dtype
+                )
+            total = tl.dot(a, b, total)
         else:
-            a = _read(x + offsets, live, k, K, BK, RAGGED_K)
-        if isinstance(w, tl.tensor_descriptor):
-            if TRANSPOSED:
-                b = w.load([matrix, k, column]).reshape(BK, BN)
+            b = _block(w, matrix, column, k // PER, N, K // PER, BN, BK // PER, PARTS, RAGGED_K)
+            if SWAPPED:
+                rows = column + tl.arange(0, BN)
+                b = decoded(scales, b, block_scales(scales, matrix, rows, rows < N, k, BK), a.dtype)
+                if cuda_capability_geq(10, 0) or not cuda_capability_geq(9, 0):  # `wgmma` never regroups K
+                    b = as_operand(b, a.dtype)
+                total = tl.dot(b, a.T, total)
             else:
-                b = w.load([matrix * PARTS, column, k]).reshape(BN, BK).T
-        elif TRANSPOSED:
-            depth = k + tl.arange(0, BK)
-            b = _read(w + (matrix.to(tl.int64) * K + depth) * N, depth < K, column, N, BN, True)
+                total = tl.dot(a, b.T, total)
+    return total.T if SWAPPED else total
+
+
+@triton.jit
+def _fp8_chain(
+    x: "Source",
+    corner: tl.tuple,
+    offsets: tl.tensor,
+    live: tl.tensor,
+    w: "Source",
+    scales: Scales,
+    matrix: tl.tensor,
+    column: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> tl.tensor:
+    """The scales are read one step ahead, since nothing else would hide their latency."""
+    BM: tl.constexpr = live.shape[0]
+    PER: tl.constexpr = 8 if scales.widened else 1
+    SWAPPED: tl.constexpr = scales.widened or BM < 64
+    rows, inputs = column + tl.arange(0, BN), scales.inputs + offsets // BK
+    total = tl.zeros((BN, BM) if SWAPPED else (BM, BN), tl.float32)
+    ahead = tl.load(inputs, mask=live, other=0.0)
+    if scales.widened:
+        tops = tl.load(scales.tops + matrix.to(tl.int64) * N + rows, mask=rows < N, other=0)
+    else:
+        own = column + tl.arange(0, 1 if scales.rows % BN == 0 else BN)
+        blocks = scales.blocks + (matrix.to(tl.int64) * scales.height + own // scales.rows) * scales.width
+        block_ahead = tl.load(blocks, mask=own < N, other=0)
+    tl.assume(K > 0)
+    for k in range(0, K, BK):
+        a = _rows(x, corner, offsets, live, k, K, BK, False)
+        b = _block(w, matrix, column, k // PER, N, K // PER, BN, BK // PER, 1, False)
+        step = tl.minimum(k + BK, K - BK) // BK
+        factor, ahead = ahead[None, :] if SWAPPED else ahead[:, None], tl.load(inputs + step, mask=live, other=0.0)
+        if scales.widened:
+            b = widened(b, block_scales(scales, matrix, rows, rows < N, k, BK), tops)
         else:
-            b = _read(w + w_rows * K, columns < N, k, K, BK, RAGGED_K).T
-        total = tl.dot(a, b, total)
-    return total
+            factor = factor * scale_values(block_ahead[:, None] if SWAPPED else block_ahead[None, :])
+            block_ahead = tl.load(blocks + step, mask=own < N, other=0)
+        total = tl.fma(tl.dot(b, a.T) if SWAPPED else tl.dot(a, b.T), factor, total)
+    if scales.widened:
+        total *= widened_scale(tops)[:, None]
+    return total.T if SWAPPED else total
 
 
 @triton.jit
@@ -158,12 +184,44 @@ def _factor(lora: Adapted, slot: tl.tensor, SECOND: tl.constexpr, like: tl.tenso
 
 
 @triton.jit
+def slots_of(lora: Adapted, tokens: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return tl.load(lora.slots + tokens, mask=live, other=NO_SLOT)
+
+
+@triton.jit
+def adapt(
+    total: tl.tensor,
+    lora: Adapted,
+    slots: tl.tensor,
+    shrunk_rows: tl.tensor,
+    matrix: tl.tensor,
+    column: tl.tensor,
+    N: tl.tensor,
+    PARTS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    """Add LoRA to a tile whose rows have `slots`, from `slots_of`."""
+    slot = tl.min(slots)
+    while slot != NO_SLOT:
+        factor, rank, first = _factor(lora, slot, not TRANSPOSED, lora.shrunk)
+        if (matrix >= first) & (rank > 0):
+            total = _chain(
+                *(total, lora.shrunk, (0, 0), shrunk_rows.to(tl.int64) * lora.rank, slots == slot, factor, None),
+                *(matrix - first, column, N, rank // STEP * STEP, PARTS, lora.step, True, TRANSPOSED, 1),
+            )
+        slot = tl.min(tl.where(slots > slot, slots, NO_SLOT))
+    return total
+
+
+@triton.jit
 def multiply(
     x: "Source",
     corner: tl.tuple,
     offsets: tl.tensor,
     live: tl.tensor,
     w: "Source",
+    scales: Scales,
+    first: tl.tensor,
     matrix: tl.tensor,
     column: tl.tensor,
     N: tl.tensor,
@@ -179,7 +237,7 @@ def multiply(
     RAGGED_K: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:
-    """An fp32 tile of `x @ w[matrix].T + bias`, gated if `GATE`, from `column` of `N` on.
+    """An fp32 tile of `x @ w[matrix - first].T + bias`, gated if `GATE`, from `column` of `N` on.
 
     The tile of `x` is at `corner`, a row and a group, if it is a descriptor. Otherwise its rows are at `offsets`.
     With `lora`, they have the slots of `tokens`; and with no `w`, it is their slots' first factors that multiply.
@@ -187,29 +245,41 @@ def multiply(
     PARTS: tl.constexpr = 1 if GATE is None else 2
     total = tl.zeros((live.shape[0], BN), tl.float32)
     if lora is not None:
-        slots = tl.load(lora.slots + tokens, mask=live, other=NO_SLOT)
-    if w is not None:
-        total = _chain(total, x, corner, offsets, live, w, matrix, column, N, K, PARTS, BK, RAGGED_K, TRANSPOSED, None)
-    if lora is not None:
+        slots = slots_of(lora, tokens, live)
+    if w is None:
         slot = tl.min(slots)
         while slot != NO_SLOT:
-            mine = slots == slot
-            if w is None:
-                factor, rank, first = _factor(lora, slot, TRANSPOSED, x)
-                if (matrix >= first) & (column < rank):
-                    rank = rank // STEP * STEP if TRANSPOSED else rank
-                    total = _chain(
-                        *(total, x, corner, offsets, mine, factor, matrix - first, column, rank, K),
-                        *(1, BK, RAGGED_K, TRANSPOSED, None),
-                    )
-            else:
-                factor, rank, first = _factor(lora, slot, not TRANSPOSED, lora.shrunk)
-                if (matrix >= first) & (rank > 0):
-                    total = _chain(
-                        *(total, lora.shrunk, corner, shrunk_rows.to(tl.int64) * lora.rank, mine, factor),
-                        *(matrix - first, column, N, rank // STEP * STEP, PARTS, lora.step, True, TRANSPOSED, 1),
-                    )
+            factor, rank, own = _factor(lora, slot, TRANSPOSED, x)
+            if (matrix >= own) & (column < rank):
+                total = _chain(
+                    *(total, x, corner, offsets, slots == slot, factor, None, matrix - own, column),
+                    *(rank // STEP * STEP if TRANSPOSED else rank, K, 1, BK, RAGGED_K, TRANSPOSED, None),
+                )
             slot = tl.min(tl.where(slots > slot, slots, NO_SLOT))
+    else:
+        if False if scales is None else scales.packed:
+            total = _fp8_chain(x, corner, offsets, live, w, scales, matrix - first, column, N, K, BN, BK)
+        else:
+            total = _chain(
+                total,
+                x,
+                corner,
+                offsets,
+                live,
+                w,
+                scales,
+                matrix - first,
+                column,
+                N,
+                K,
+                PARTS,
+                BK,
+                RAGGED_K,
+                TRANSPOSED,
+                None,
+            )
+        if lora is not None:
+            total = adapt(total, lora, slots, shrunk_rows, matrix, column, N, PARTS, TRANSPOSED)
     if bias is not None:
         lanes = tl.arange(0, BN)
         columns = column + lanes % (BN // PARTS)
