@@ -1,6 +1,5 @@
 """The distance from transformers. Equal bits on two paths say nothing about whether both are right."""
 
-import copy
 import inspect
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,9 +9,13 @@ import torch
 from torch import Tensor
 
 from samebits.check.paths import count_differing
-from samebits.checkpoint.builtin import BUILTIN, random_tensor
+from samebits.checkpoint import tensors
+from samebits.checkpoint.builtin import BUILTIN
+from samebits.checkpoint.drawing import drawn_values
 from samebits.checkpoint.files import Files
-from samebits.checkpoint.loader import is_builtin
+from samebits.checkpoint.loader import configure, is_builtin, plan_reading
+from samebits.checkpoint.matrices import values_of
+from samebits.checkpoint.quantization import read_quantization, unquantized
 from samebits.models import Model
 
 LONGEST = 4608  # transformers holds heads x queries x keys
@@ -28,7 +31,7 @@ class Distance(NamedTuple):
 
 
 def load_oracle(source: str | Path, model: Model, dtype: torch.dtype) -> Any:
-    """transformers' model with the weights that `model` was loaded from, on its device."""
+    """transformers' model with the weights that `model` was loaded from, on its device. Quantized ones are expanded."""
     oracle = _load(source, model, dtype)
     for name, module in oracle.named_modules():
         if name.endswith("_a_layernorm"):  # transformers ignores the config's eps here
@@ -42,27 +45,43 @@ def _load(source: str | Path, model: Model, dtype: torch.dtype) -> Any:
     if not is_builtin(source):
         files = Files(source)
         options = files.json("config.json")
+        weights = _expanded(files, options, model.device, dtype) if read_quantization(options).method else None
         if options["model_type"] == "kimi_k2":  # transformers knows it only by this name
             options["model_type"] = "deepseek_v3"
-        config = transformers.AutoConfig.for_model(**options)
+        config = transformers.AutoConfig.for_model(**unquantized(options))
         vision = hasattr(config, "vision_config")
         loader = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
-        oracle = loader.from_pretrained(
-            files.folder, config=config, dtype=dtype, use_safetensors=True, trust_remote_code=False
-        )
+        if weights is None:
+            oracle = loader.from_pretrained(
+                files.folder, config=config, dtype=dtype, use_safetensors=True, trust_remote_code=False
+            )
+        else:
+            oracle = loader._model_mapping[type(config)].from_pretrained(
+                None, config=config, dtype=dtype, state_dict=weights
+            )
         oracle = oracle.to(model.device)
         # transformers 5.17 keeps DeepSeek-V4's norms in fp32, and then cannot run it in half precision.
         for name, weight in oracle.named_parameters():
             if config.model_type == "deepseek_v4" and ("norm" in name or "compressor" in name or "sinks" in name):
                 weight.data = weight.data.to(dtype)
         return oracle
-    config = transformers.AutoConfig.for_model(**copy.deepcopy(BUILTIN[str(source)]))
+    config = transformers.AutoConfig.for_model(**unquantized(BUILTIN[str(source)]))
     with model.device:
         oracle = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     for name, tensor in oracle.state_dict().items():
         if name != "lm_head.weight" or not config.tie_word_embeddings:
-            tensor.copy_(random_tensor(str(source), name, tuple(tensor.shape), model.device))
+            tensor.copy_(drawn_values(str(source), name, tuple(tensor.shape), model.device))
     return oracle
+
+
+def _expanded(files: Files, options: dict[str, Any], device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+    """By the checkpoint's names. transformers cannot read a ragged grid or EXL3."""
+    stored = files.tensors()
+    plan = plan_reading(*configure(options), stored, read_quantization(options))
+    return {
+        plan.spelling(name): (each if isinstance(each, Tensor) else values_of(each, dtype)).to("cpu", copy=True)
+        for name, each in tensors.read(plan.layouts, stored, device)
+    }
 
 
 def _picked(logits: Tensor, tokens: Tensor) -> Tensor:
@@ -98,8 +117,8 @@ def _distance(what: str, a: Sequence[Tensor], b: Sequence[Tensor]) -> Distance:
 
 def caveats(source: str | Path, model: Model) -> Iterator[str]:
     """Why the gap may be large though neither side is wrong."""
-    if model.numerics.kv or model.numerics.index:
-        yield "transformers rounds no cache or index operand; compare with --kv none --index none"
+    if model.numerics.kv or model.numerics.index or model.numerics.activations:
+        yield "transformers rounds no cache, index operand or activation; compare with --kv none --index none"
     options = {} if is_builtin(source) else Files(source).json("config.json")
     if options.get("indexer_rope_interleave") not in (None, options.get("model_type") == "glm_moe_dsa"):
         yield "transformers ignores this config's indexer_rope_interleave, so it selects other keys"

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from samebits.checkpoint import peft
 from samebits.checkpoint.files import CheckpointError, Files
+from samebits.layers.storage import expanded
 from samebits.layers.targets import EVERY_EXPERT, Pair, Target, of_indexer
 from samebits.models import FAMILIES, Model
 from samebits.models.adapter import Adapter, factor_names
@@ -42,7 +43,9 @@ def load_adapter(model: Model, source: str | Path, name: str = DEFAULT) -> None:
 
 def attach(model: Model, saved: Saved, name: str = DEFAULT) -> None:
     for key, copy in saved.tensors.items():  # PEFT stores the head itself beside its factors
-        if key.endswith("lm_head.base_layer.weight") and not torch.equal(copy.to(model.dtype), model.head.weight.cpu()):
+        if key.endswith("lm_head.base_layer.weight") and not copy.to(model.dtype).equal(
+            expanded(model.head.weight).cpu()
+        ):
             raise CheckpointError(f"the adapter's {key} is not this model's head")
     model.attach(name, Adapter(*fit(saved, model), torch.device("cpu"), trainable=False))
 

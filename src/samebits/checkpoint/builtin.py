@@ -1,13 +1,10 @@
 """Models with seeded random weights, which need no download.
 
 A *tiny* model has every feature of its family. A *slice* has the real widths, with few layers and experts.
+Those with a `quantization_config` have the formats of the family's published checkpoint.
 """
 
-import zlib
 from typing import Any
-
-import torch
-from torch import Tensor
 
 _TINY = {
     "vocab_size": 512,
@@ -140,14 +137,48 @@ BUILTIN: dict[str, dict[str, Any]] = {
     },
 }
 
+_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+_V4_FORMATS = {"quantization_config": {**_FP8, "scale_fmt": "ue8m0"}, "expert_dtype": "fp4"}
+# The FP8 tensor cores take inputs in groups of 128.
+_WIDE = {"hidden_size": 128, "q_lora_rank": 128, "moe_intermediate_size": 128, "n_routed_experts": 4}
 
-def random_tensor(model: str, name: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """The tensor `name` of a built-in model, in bf16. A slice is drawn on its device, as a CPU would take minutes."""
-    generator = torch.Generator("cpu" if model.startswith("tiny") else device).manual_seed(zlib.crc32(name.encode()))
-    if name.endswith("tid2eid"):
-        return torch.randint(BUILTIN[model]["n_routed_experts"], shape, generator=generator, device=generator.device)
-    values = torch.empty(shape, dtype=torch.bfloat16, device=generator.device)
-    if name.endswith("norm.weight"):
-        return values.normal_(0 if model.endswith("m3") else 1, 0.2, generator=generator)  # M3 adds 1 to the weight
-    spread = shape[-1] ** -0.5 if len(shape) > 1 else 0.02 if name.endswith("bias") else 0.5
-    return values.normal_(0, spread, generator=generator)
+BUILTIN |= {
+    "tiny-v4-fp4": {
+        **BUILTIN["tiny-v4"],
+        **_WIDE,
+        **_V4_FORMATS,
+        "num_hidden_layers": 2,
+        "compress_ratios": [128, 4],
+        "o_lora_rank": 64,
+    },
+    "tiny-glm-fp8": {
+        **BUILTIN["tiny-glm"],
+        **_WIDE,
+        "quantization_config": _FP8,
+        "num_hidden_layers": 2,
+        "indexer_types": ["full", "shared"],
+        "intermediate_size": 256,
+        "v_head_dim": 32,
+    },
+    "tiny-m3-mxfp8": {
+        **BUILTIN["tiny-m3"],
+        **dict.fromkeys(["hidden_size", "intermediate_size", "shared_intermediate_size"], 128),
+        "quantization_config": {"quant_method": "mxfp8", "activation_scheme": "dynamic", "weight_block_size": [1, 32]},
+        "num_hidden_layers": 2,
+        "sparse_attention_config": {"sparse_attention_freq": [0, 1]},
+        "moe_layer_freq": [0, 1],
+        "num_attention_heads": 8,
+        "num_local_experts": 4,
+        "dense_intermediate_size": 256,
+    },
+    "slice-v4-flash": {
+        **_V4_FORMATS,
+        "model_type": "deepseek_v4",
+        "num_hidden_layers": 4,
+        "n_routed_experts": 256,
+        "compress_ratios": [0, 0, 4, 128],
+        "num_hash_layers": 3,
+        "rope_theta": 10000,
+        "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
+    },
+}

@@ -1,14 +1,21 @@
 """The files of a checkpoint, in a folder or on the Hugging Face Hub. Only JSON and safetensors are read."""
 
 import json
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+DTYPES = {
+    **{"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu},
+    **{"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64, "BOOL": torch.bool},
+    **{"U8": torch.uint8, "U16": torch.uint16, "U32": torch.uint32, "U64": torch.uint64},
+}
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "tokenizer.model"]
 
@@ -17,13 +24,17 @@ class CheckpointError(ValueError):
     """The checkpoint is missing, damaged or of a kind that samebits cannot run."""
 
 
-@dataclass(frozen=True)
-class Stored:
+class Stored(NamedTuple):
     """A tensor in a shard."""
 
     shard: Path
     shape: tuple[int, ...]
     dtype: str
+    start: int = 0  # its first byte
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
 
 class Files:
@@ -69,34 +80,35 @@ class Files:
         return value
 
     def tensors(self) -> dict[str, Stored]:
-        """Every shard's header. Opening a shard checks its length."""
+        """Every shard's header. safetensors checks it and the shard's length, but gives no offsets."""
         found: dict[str, Stored] = {}
         for shard in self._shards():
             try:
-                with safe_open(shard, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118
-                        if name in found:
-                            raise CheckpointError(f"{name} is in both {found[name].shard.name} and {shard.name}")
-                        header = file.get_slice(name)
-                        found[name] = Stored(shard, tuple(header.get_shape()), header.get_dtype())
+                with safe_open(shard, "pt"), shard.open("rb") as file:
+                    header = json.loads(file.read(size := int.from_bytes(file.read(8), "little")))
             except (OSError, SafetensorError) as error:
                 raise CheckpointError(f"shard {shard} is missing, truncated or damaged: {error}") from error
+            header.pop("__metadata__", None)
+            for name, entry in header.items():
+                if name in found:
+                    raise CheckpointError(f"{name} is in both {found[name].shard.name} and {shard.name}")
+                found[name] = Stored(shard, tuple(entry["shape"]), entry["dtype"], 8 + size + entry["data_offsets"][0])
         return found
 
     def _shards(self) -> list[Path]:
-        names = [_SINGLE]
-        if self.has(_INDEX) and not self.has(_SINGLE):
-            shard_of = self.json(_INDEX).get("weight_map")
+        names = [SINGLE]
+        if self.has(INDEX) and not self.has(SINGLE):
+            shard_of = self.json(INDEX).get("weight_map")
             if not isinstance(shard_of, dict):
-                raise CheckpointError(f"{self.folder / _INDEX} has no weight_map")
+                raise CheckpointError(f"{self.folder / INDEX} has no weight_map")
             names = sorted({str(name) for name in shard_of.values()})
             if outside := [name for name in names if Path(name).name != name]:
-                raise CheckpointError(f"{self.folder / _INDEX} names {outside[0]}, which is outside its folder")
+                raise CheckpointError(f"{self.folder / INDEX} names {outside[0]}, which is outside its folder")
         if self.repo is not None:
             self._download(names, revision=self.folder.name)  # a snapshot's folder is named for its commit
-        if names == [_SINGLE] and not self.has(_SINGLE):
+        if names == [SINGLE] and not self.has(SINGLE):
             raise CheckpointError(
-                f"{self.repo or self.folder} has no {_SINGLE} or {_INDEX}; pickled weights are never read"
+                f"{self.repo or self.folder} has no {SINGLE} or {INDEX}; pickled weights are never read"
             )
         return [self.folder / name for name in names]
 

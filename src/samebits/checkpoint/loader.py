@@ -1,15 +1,21 @@
 """`samebits.load`."""
 
 import copy
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from samebits.checkpoint import quantized, tensors
+from samebits.checkpoint import tensors
 from samebits.checkpoint.adapters import attach, fit, read_adapter
-from samebits.checkpoint.builtin import BUILTIN, random_tensor
-from samebits.checkpoint.files import CheckpointError, Files
+from samebits.checkpoint.builtin import BUILTIN
+from samebits.checkpoint.drawing import draw, drawn_blocks, drawn_packing
+from samebits.checkpoint.files import CheckpointError, Files, Stored
+from samebits.checkpoint.quantization import Quantization, read_quantization
+from samebits.layers.storage import Scaled, Storages
 from samebits.models import FAMILIES, Family, Model
 from samebits.models.config import Config
 from samebits.numerics import Numerics
@@ -32,61 +38,103 @@ def load(
     `device` defaults to the GPU if there is one. `dtype` defaults to the checkpoint's, except that a GPU runs a
     float32 checkpoint in bfloat16. `adapter` is a LoRA adapter in PEFT's format. `numerics` defaults to what that was
     trained under, else to the family's official rounding if the checkpoint is quantized, else to none.
-    `trust_remote_code` lets a tokenizer run the checkpoint's own code.
+    `trust_remote_code` lets a tokenizer run the checkpoint's own code. Quantized matrices stay packed.
     """
-    place = _device(device)
+    place = choose_device(device)
     files = None if is_builtin(source) else Files(source, revision, trust_remote_code)
     options = BUILTIN[str(source)] if files is None else files.json("config.json")
-    family, config = configure(options)
+    (family, config), quantization = configure(options), read_quantization(options)
     precision = _dtype(dtype, options, place)
 
     chosen = numerics is not None
     saved = None if adapter is None else read_adapter(adapter)
     numerics = numerics or (saved and saved.numerics)
     if numerics is None:
-        numerics = family.official if quantized.settings(options) else Numerics()
+        numerics = family.official if quantization.method else Numerics()
+        numerics = replace(numerics, activations="fp8" if quantization.dynamic else None)
     if not isinstance(numerics, Numerics):
         raise ValueError(f"numerics must be a samebits.Numerics, not {numerics!r}")
 
-    def build(where: torch.device | str) -> Model:
-        try:
-            with torch.device(where):
-                model = family.build(config, precision, numerics)
-        except ValueError as error:
-            raise CheckpointError(f"config.json: {error}") from error
-        model.numerics, model.chat = numerics, family.chat
-        model.source, model.model_type = str(source), family.model_types[0]
-        return model
-
-    outline = build("meta")  # a config that cannot run is refused before its weights are fetched
+    outline = build(family, config, precision, numerics, "meta")  # a bad config is refused before weights are fetched
     if chosen and numerics.index and not any(op.keeps for op in outline.ops):
         raise ValueError(f"numerics has index={numerics.index!r}, but this model has no indexer")
-    if place.type != "cpu":
-        for op in outline.ops:
-            op.check_gpu()
+    _check(outline, place)
     if saved is not None:
         fit(saved, outline)
-    if place.type == "meta":
-        return outline
+
+    storages: Storages = {}
     if files is None:
-        model = build(place)
-        for name, slot in model.slots(family.spellings[-1].packing).items():
-            slot.fill(random_tensor(str(source), name, slot.shape, place))
-    else:
-        block = quantized.fp8_block(options)
+        packing = drawn_packing(str(source), family)
+        storages = {name: Scaled(x) for name in outline.slots(packing) if (x := drawn_blocks(str(source), name))}
+    elif place.type != "meta":
         tokenizer, stored = files.tokenizer(trust_remote_code), files.tensors()
-        # A stored head is used even if the config ties it, as it may have been trained apart.
-        config.tie_word_embeddings &= not any(
-            name.endswith("lm_head.weight") or name == "head.weight" for name in stored
-        )
-        plan = tensors.match(build("meta"), family, config, stored, block)
-        model = build(place)
-        tensors.read(model, plan, stored)
+        plan = plan_reading(family, config, stored, quantization)
+        storages = {name: layout.storage for name, layout in plan.layouts.items() if layout.storage}
+    if numerics.activations:
+        rounding = {name: quantization.with_inputs(storage) for name, storage in storages.items()}
+        if rounding == storages and not (files and place.type == "meta" and quantization.roundable):
+            problem = "activations='fp8', but this model has no FP8, MXFP8 or MXFP4 matrix"
+            if chosen:
+                raise ValueError(f"numerics has {problem}")
+            if saved and saved.numerics:
+                warnings.warn(f"{adapter} was trained with {problem}", stacklevel=2)
+            numerics = replace(numerics, activations=None)
+        storages = rounding
+
+    if storages:
+        _check(build(family, config, precision, numerics, "meta", storages), place)
+    model = build(family, config, precision, numerics, place, storages)
+    model.source = str(source)
+    if place.type == "meta":
+        return model
+    if files is None:
+        for name, slot in model.slots(packing).items():
+            slot.fill(draw(str(source), name, slot.shape, place))
+    else:
+        tensors.fill(model, plan, stored)
         model.tokenizer = tokenizer
     model.stop_tokens = _stop_tokens(files, options, model.tokenizer)
     if saved is not None:
         attach(model, saved)
     return model
+
+
+def build(
+    family: Family,
+    config: Config,
+    dtype: torch.dtype,
+    numerics: Numerics,
+    device: torch.device | str,
+    storages: Storages | None = None,
+) -> Model:
+    """With unfilled weights."""
+    try:
+        with torch.device(device):
+            model = family.build(config, dtype, numerics)
+    except ValueError as error:
+        raise CheckpointError(f"config.json: {error}") from error
+    try:
+        model.allocate(storages or {})
+    except ValueError as error:
+        raise CheckpointError(str(error)) from error
+    model.numerics, model.chat, model.model_type = numerics, family.chat, family.model_types[0]
+    return model
+
+
+def plan_reading(
+    family: Family, config: Config, stored: Mapping[str, Stored], quantization: Quantization
+) -> tensors.Plan:
+    """A stored head is used even if the config ties it, as it may have been trained apart: this unties `config`."""
+    config.tie_word_embeddings &= not tensors.has_head(stored)
+    return tensors.match(
+        build(family, config, torch.bfloat16, Numerics(), "meta"), family, config, stored, quantization
+    )
+
+
+def _check(outline: Model, device: torch.device) -> None:
+    if device.type != "cpu":
+        for op in outline.ops:
+            op.check_gpu()
 
 
 def is_builtin(source: str | Path) -> bool:
@@ -107,7 +155,7 @@ def configure(options: dict[str, Any]) -> tuple[Family, Config]:
         raise CheckpointError(f"config.json: {' '.join(str(error).split())}") from error
 
 
-def _device(device: torch.device | str | None) -> torch.device:
+def choose_device(device: torch.device | str | None) -> torch.device:
     try:
         place = torch.device(device if device is not None else "cuda" if torch.cuda.is_available() else "cpu")
     except RuntimeError as error:

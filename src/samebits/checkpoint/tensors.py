@@ -1,60 +1,66 @@
 """Matching a checkpoint's tensors to a model's slots, and reading them."""
 
+import functools
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Generator, Iterable, Mapping
+from contextlib import closing
+from dataclasses import replace
 from typing import NamedTuple
 
-from safetensors import safe_open
+import torch
 from torch import Tensor
 
-from samebits.checkpoint.files import CheckpointError, Stored
-from samebits.checkpoint.quantized import Quantized, recognise
-from samebits.layers.weights import Slot
+from samebits.checkpoint.files import DTYPES, CheckpointError, Stored
+from samebits.checkpoint.layouts import Layout, recognise, weight_name
+from samebits.checkpoint.matrices import assemble
+from samebits.checkpoint.quantization import Quantization
+from samebits.checkpoint.reading import stream
+from samebits.layers.storage import Encoded
+from samebits.layers.weights import Packing
 from samebits.models import Family, Model
 from samebits.models.config import Config
 from samebits.models.family import Spelling
+from samebits.ops.trellis_codes import MULTIPLIERS
 
-_FLOATS, _INTEGERS = ("BF16", "F16", "F32", "F64"), ("I32", "I64")
+_CHECKED_TOGETHER = 1024  # each look at a result waits for the device
 
 
 class Plan(NamedTuple):
     spelling: Spelling
-    quantized: dict[str, Quantized]
+    layouts: dict[str, Layout]  # by our names
+    skipped: list[str]
 
 
-def _spelled(model: Model, spelling: Spelling) -> dict[str, Slot]:
-    return {spelling(name): slot for name, slot in model.slots(spelling.packing).items()}
+def has_head(stored: Iterable[str]) -> bool:
+    return any(name.endswith("lm_head.weight") or name == "head.weight" for name in map(weight_name, stored))
 
 
-def match(model: Model, family: Family, config: Config, stored: Mapping[str, Stored], block: tuple[int, int]) -> Plan:
+def match(
+    model: Model, family: Family, config: Config, stored: Mapping[str, Stored], quantization: Quantization
+) -> Plan:
     """How to read the checkpoint, if it has exactly the tensors that the model needs."""
-    candidates = ((each, _spelled(model, each)) for each in family.spellings)
-    spelling, slots = min(candidates, key=lambda each: len(each[1].keys() ^ stored.keys()))
-    _refuse("missing tensor", (name for name in slots if name not in stored))
-    quantized = {name: how for name, slot in slots.items() if (how := recognise(name, slot.shape, stored, block))}
-    _refuse(
-        "wrong dtype: tensor",
-        (
-            f"{name} is {stored[name].dtype}"
-            for name, slot in slots.items()
-            if name not in quantized and stored[name].dtype not in (_INTEGERS if slot.below else _FLOATS)
-        ),
+    present, slots_for = set(map(weight_name, stored)), functools.cache(model.slots)
+    # Matrices that transformers holds together are apart once they are quantized.
+    apart = [replace(each, packing=Packing()) for each in family.spellings if each.packing != Packing()]
+    candidates = (
+        (each, {each(name): name for name in slots_for(each.packing)}) for each in (*family.spellings, *apart)
     )
-    shapes = {name: slot.shape for name, slot in slots.items()}
-    shapes |= {name: (shapes[name][0], shapes[name][1] // 2) for name, how in quantized.items() if how.codes == "e2m1"}
-    _refuse(
-        "wrong shape: tensor",
-        (
-            f"{name} is {list(stored[name].shape)}, but the config needs {list(shape)}"
-            for name, shape in shapes.items()
-            if stored[name].shape != shape
-        ),
-    )
-    claimed, skipped = {*slots, *(how.scale for how in quantized.values())}, re.compile(family.skipped(config))
-    _refuse("the config has no place for tensor", (x for x in stored if x not in claimed and not skipped.fullmatch(x)))
-    return Plan(spelling, quantized)
+    spelling, ours = min(candidates, key=lambda each: len(each[1].keys() ^ present))
+    _refuse("missing tensor", (name for name in ours if name not in present))
+    slots = slots_for(spelling.packing)
+    layouts = {
+        name: recognise(theirs, slots[name].shape, stored, quantization, slots[name].below > 0)
+        for theirs, name in ours.items()
+    }
+    if any(spelling.packing):
+        fused = (x for name, x in layouts.items() if "gate_up_proj" in name or ".down_proj" in name)
+        _refuse(
+            "gate and up must be apart to quantize tensor", (next(iter(x.names.values())) for x in fused if x.storage)
+        )
+    claimed = {name for layout in layouts.values() for name in layout.names.values()}
+    others, skipped = [name for name in stored if name not in claimed], re.compile(family.skipped(config))
+    _refuse("the config has no place for tensor", (name for name in others if not skipped.fullmatch(name)))
+    return Plan(spelling, layouts, others)
 
 
 def _refuse(problem: str, cases: Iterable[str]) -> None:
@@ -62,24 +68,54 @@ def _refuse(problem: str, cases: Iterable[str]) -> None:
         raise CheckpointError(f"{problem} {found[0]}" + (f" (and {len(found) - 1} more)" if found[1:] else ""))
 
 
-def read(model: Model, plan: Plan, stored: Mapping[str, Stored]) -> None:
-    """One shard is mapped at a time. Quantized matrices are expanded on the model's device."""
-    slots = _spelled(model, plan.spelling)
-    by_shard: defaultdict[Path, list[str]] = defaultdict(list)
-    for name in slots:
-        by_shard[stored[name].shard].append(name)
-    for shard, names in by_shard.items():
-        with safe_open(shard, "pt") as file:
-            for name in names:
-                tensor, slot = file.get_tensor(name), slots[name]
-                if how := plan.quantized.get(name):
-                    scales = file.get_tensor(how.scale) if stored[how.scale].shard == shard else _one(how.scale, stored)
-                    tensor = how.expand(tensor.to(model.device), scales.to(model.device))
-                if slot.below and not 0 <= tensor.min() <= tensor.max() < slot.below:
-                    raise CheckpointError(f"tensor {name} has values outside 0 to {slot.below - 1}")
-                slot.fill(tensor)
+def _damaged(role: str, tensor: Tensor) -> Tensor | None:
+    if role in MULTIPLIERS:
+        return (tensor.view(-1).view(torch.int32).long() % 2**32 != MULTIPLIERS[role]).any()
+    if role not in ("scales", "suh", "svh"):
+        return None
+    return (tensor.view(torch.uint8) == 255).any() if tensor.itemsize == 1 else ~tensor.isfinite().all()
 
 
-def _one(name: str, stored: Mapping[str, Stored]) -> Tensor:
-    with safe_open(stored[name].shard, "pt") as file:
-        return file.get_tensor(name)
+def read(
+    layouts: Mapping[str, Layout], stored: Mapping[str, Stored], device: torch.device, what: str = "Loading"
+) -> Generator[tuple[str, Tensor | Encoded], None, None]:
+    """Each weight in turn, on the device, for the caller to copy. Damage may be found after the weight was given."""
+    names, suspects = list(layouts), dict[str, Tensor]()
+    groups = [[stored[name] for name in layout.names.values()] for layout in layouts.values()]
+    _refuse(
+        "unknown dtype: tensor",
+        (x for y in layouts.values() for x in y.names.values() if stored[x].dtype not in DTYPES),
+    )
+
+    def check() -> None:
+        flags = torch.stack(list(suspects.values())).tolist() if suspects else []
+        _refuse("damaged: tensor", (problem for problem, flag in zip(suspects, flags, strict=True) if flag))
+        suspects.clear()
+
+    with closing(stream(groups, device, what)) as streamed:
+        for i, group in streamed:
+            layout = layouts[names[i]]
+            tensors = dict(zip(layout.names, group, strict=True))
+            for role, tensor in tensors.items():
+                if (flag := _damaged(role, tensor)) is not None:
+                    problem = (
+                        f"is not {MULTIPLIERS[role]:#x}" if role in MULTIPLIERS else "has a scale that is not finite"
+                    )
+                    suspects[f"{layout.names[role]} {problem}"] = flag
+            if len(suspects) >= _CHECKED_TOGETHER:
+                check()
+            yield names[i], assemble(layout, tensors)
+    check()
+
+
+def fill(model: Model, plan: Plan, stored: Mapping[str, Stored]) -> None:
+    slots = model.slots(plan.spelling.packing)
+    with closing(read(plan.layouts, stored, model.device)) as weights:
+        for name, weight in weights:
+            slot = slots[name]
+            try:
+                if slot.below and isinstance(weight, Tensor) and not 0 <= weight.min() <= weight.max() < slot.below:
+                    raise ValueError(f"it has values outside 0 to {slot.below - 1}")
+                slot.fill(weight)
+            except ValueError as error:
+                raise CheckpointError(f"tensor {plan.spelling(name)}: {error}") from error

@@ -11,7 +11,7 @@ from samebits.check.gradients import training_rows
 from samebits.check.oracle import caveats, distances
 from samebits.check.paths import Comparison, default_context
 from samebits.checkpoint import load
-from samebits.cli.options import Device, Dtype, IndexFormat, KvFormat, Source, Trust, numerics
+from samebits.cli.options import Activations, Device, Dtype, IndexFormat, KvFormat, Source, Trust, numerics
 
 
 class Oracle(StrEnum):
@@ -32,13 +32,21 @@ def check(
     dtype: Dtype = None,
     kv: KvFormat = None,
     index: IndexFormat = None,
+    activations: Activations = None,
     trust_remote_code: Trust = False,
 ) -> None:
     """Compare log-probs and gradients across paths and batchings. Exits with 1 if a bit differs."""
-    model = load(source, device=device, dtype=dtype, numerics=numerics(kv, index), trust_remote_code=trust_remote_code)
+    model = load(
+        source,
+        device=device,
+        dtype=dtype,
+        numerics=numerics(kv, index, activations),
+        trust_remote_code=trust_remote_code,
+    )
     context = default_context(model, tokens) if context is None else context
     comparison = Comparison(model, context, tokens, seed)
-    precision = f"{str(model.dtype).removeprefix('torch.')}, kv={model.numerics.kv}, index={model.numerics.index}"
+    formats = (f"{name}={getattr(model.numerics, name)}" for name in ("kv", "index", "activations"))
+    precision = ", ".join([str(model.dtype).removeprefix("torch."), *formats])
     print(f"{source} on {model.device}: {precision}; prompts of up to {context} tokens\n")
     print(f"{'Against each decoded alone':<28}{'':<32}{'compared':>9}{'differ':>9}")
     failed = False

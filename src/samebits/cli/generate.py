@@ -11,7 +11,7 @@ from torch import Tensor
 
 from samebits.chat.prompt import Prompt, takes_chats
 from samebits.checkpoint import load
-from samebits.cli.options import Adapter, Device, Dtype, IndexFormat, KvFormat, Source, Trust, numerics
+from samebits.cli.options import Activations, Adapter, Device, Dtype, IndexFormat, KvFormat, Source, Trust, numerics
 from samebits.engine import Engine, Sampling
 
 
@@ -36,6 +36,7 @@ def generate(
     dtype: Dtype = None,
     kv: KvFormat = None,
     index: IndexFormat = None,
+    activations: Activations = None,
     trust_remote_code: Trust = False,
 ) -> None:
     """Answer a prompt. A model without a tokenizer takes --ids and prints token ids."""
@@ -57,7 +58,7 @@ def generate(
         source,
         device=device,
         dtype=dtype,
-        numerics=numerics(kv, index),
+        numerics=numerics(kv, index, activations),
         adapter=adapter,
         trust_remote_code=trust_remote_code,
     )

@@ -18,13 +18,15 @@ Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Let the tokeni
 Adapter = Annotated[
     str | None, typer.Option(metavar="DIR", help="A LoRA adapter in PEFT's format: a folder or a Hugging Face id.")
 ]
-_EITHER = "With either of --kv and --index, the other defaults to none."
-KvFormat = Annotated[str | None, typer.Option(help=f"none or fp8. {_EITHER}", show_default="the checkpoint's")]
+_ANY = "With any of --kv, --index and --activations, the others default to none."
+KvFormat = Annotated[str | None, typer.Option(help=f"none or fp8. {_ANY}", show_default="the checkpoint's")]
 IndexFormat = Annotated[str | None, typer.Option(help="none, fp8 or mxfp4.", show_default="the checkpoint's")]
+Activations = Annotated[
+    str | None, typer.Option(help="none or fp8: the inputs of quantized matrices.", show_default="the checkpoint's")
+]
 
 
-def numerics(kv: str | None, index: str | None) -> Numerics | None:
-    given: dict[str, Any] = {
-        name: value for name, value in [("kv", kv), ("index", index)] if value not in (None, "none")
-    }
-    return None if kv is None and index is None else Numerics(**given)
+def numerics(kv: str | None, index: str | None, activations: str | None) -> Numerics | None:
+    options = {"kv": kv, "index": index, "activations": activations}
+    given: dict[str, Any] = {name: value for name, value in options.items() if value not in (None, "none")}
+    return None if set(options.values()) == {None} else Numerics(**given)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from samebits.checkpoint import load
-from samebits.cli.options import Adapter, Device, Dtype, IndexFormat, KvFormat, Source, Trust, numerics
+from samebits.cli.options import Activations, Adapter, Device, Dtype, IndexFormat, KvFormat, Source, Trust, numerics
 from samebits.cli.progress import steps_shown
 from samebits.runs import Grpo, Options, Run, Settings, Stopped
 from samebits.train import IndexerLoss, LoRA, PolicyLoss
@@ -76,6 +76,7 @@ def train(
     dtype: Dtype = None,
     kv: KvFormat = None,
     index: IndexFormat = None,
+    activations: Activations = None,
     span: Annotated[
         int | None, typer.Option(help="Positions in one term of a sum: a multiple of 128.", show_default="512")
     ] = None,
@@ -119,7 +120,7 @@ def train(
         micro_batch_tokens=micro_batch_tokens,
         keep_rollouts=keep_rollouts,
     )
-    rounding, run = numerics(kv, index), Run(data.expanduser(), out.expanduser(), settings, options)
+    rounding, run = numerics(kv, index, activations), Run(data.expanduser(), out.expanduser(), settings, options)
     model = load(
         source, device=device, dtype=dtype, numerics=rounding, adapter=adapter, trust_remote_code=trust_remote_code
     )

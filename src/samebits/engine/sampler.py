@@ -11,7 +11,7 @@ from torch import Tensor
 from samebits import ops
 from samebits.engine.request import Request
 from samebits.engine.scheduler import Work
-from samebits.layers.linear import Head
+from samebits.layers.head import Head
 from samebits.layers.versions import RowVersions
 from samebits.ops.paging import upload
 

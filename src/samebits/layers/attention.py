@@ -113,8 +113,8 @@ class Attention(nn.Module):
         self.output = Linear(scope, spec.heads * spec.width, {"o_proj": spec.hidden}, dtype, spec.output_bias)
 
     def keys(self, x: Tensor, stream: Stream, batch: Batch) -> list[Rows]:
-        heads = []
-        for (name, (count, _, target)), columns in zip(self.parts.items(), self.project.apart(x, batch), strict=True):
+        heads, projected = [], self.project.apart(x, batch, stream.rounded)
+        for (name, (count, _, target)), columns in zip(self.parts.items(), projected, strict=True):
             norm = self.norms[name].per_head(batch) if name in self.norms else None
             part = ops.Heads(columns.unflatten(1, (count, -1)), norm, None if name == "v" else stream.ropes[0])
             heads.append(batch.store(part, target) if isinstance(target, State) else part._replace(out=target))
@@ -122,4 +122,4 @@ class Attention(nn.Module):
 
     def queries(self, queries: Sequence[Rows], stream: Stream, batch: Batch) -> Stream:
         mixed, loss = self.mix(batch, *queries)
-        return stream._replace(branch=self.output(mixed.flatten(1), batch), index_loss=loss)
+        return stream._replace(branch=self.output(mixed.flatten(1), batch)[0], index_loss=loss)

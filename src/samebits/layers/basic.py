@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from samebits import ops
 from samebits.layers.batch import Batch, Stream
+from samebits.layers.storage import room_for
 from samebits.layers.weights import Op, frozen
 from samebits.ops.formats import Rows
+from samebits.ops.rounding import Rounding
 
 
 class Embedding(Op):
@@ -31,12 +33,13 @@ class Norm(Op):
         self.bias = frozen(width, dtype=torch.float32) if bias else None
         self.eps, self.offset = eps, offset
 
-    def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        return ops.add_norm(x, residual, self.weight, self.eps, self.offset)
+    def forward(self, x: Tensor, residual: Tensor | None, emit: ops.Rounded | None) -> tuple[Tensor, Tensor]:
+        return ops.add_norm(x, residual, self.weight, self.eps, self.offset, emit=emit)
 
-    def enter(self, stream: Stream) -> Stream:
-        x, residual = self(stream.branch, stream.residual)
-        return stream._replace(branch=x, residual=residual)
+    def enter(self, stream: Stream, rounding: Rounding | None = None) -> Stream:
+        emit = room_for(rounding, stream.branch, len(self.weight))
+        x, residual = self(stream.branch, stream.residual, emit)
+        return stream._replace(branch=x, residual=residual, rounded=emit)
 
     def per_head(self, batch: Batch) -> ops.HeadNorm:
         bias = None if self.bias is None else batch.versions.vector(f"{self.name}.bias", self.bias)

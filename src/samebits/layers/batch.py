@@ -94,3 +94,4 @@ class Stream(NamedTuple):
     shares: Tensor | None = None  # by which a hyper-connection adds them
     picks: Tensor | None = None  # of the last lightning indexer
     index_loss: Tensor | None = None  # of the last layer's indexer
+    rounded: ops.Rounded | None = None  # a norm's result again, for the packed matrices that read it

@@ -31,12 +31,12 @@ class Block(nn.Module):
         self.scope, self.states = scope, attention.states
 
     def keys(self, stream: Stream, batch: Batch) -> tuple[Stream, list[Rows]]:
-        stream = self.attention_norm.enter(stream)
+        stream = self.attention_norm.enter(stream, self.attention.project.rounding)
         return stream, self.attention.keys(stream.branch, stream, batch)
 
     def queries(self, stream: Stream, queries: Sequence[Rows], batch: Batch) -> Stream:
-        stream = self.mlp_norm.enter(self.attention.queries(queries, stream, batch))
-        return stream._replace(branch=self.mlp(stream.branch, batch))
+        stream = self.mlp_norm.enter(self.attention.queries(queries, stream, batch), self.mlp.rounding)
+        return stream._replace(branch=self.mlp(stream.branch, batch, stream.rounded), rounded=None)
 
     def forward(self, stream: Stream, batch: Batch) -> Stream:
         return self.queries(*self.keys(stream, batch), batch)

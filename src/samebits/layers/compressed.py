@@ -117,7 +117,7 @@ class CompressedAttention(nn.Module):
         if index:
             down |= {"compressor.indexer.scorer.weights_proj": index.heads}
             up |= {"compressor.indexer.q_b_proj": index.heads * index.width}
-        self.down = Linear(scope, spec.hidden, down, dtype, fp32=True)  # the compressors work in fp32
+        self.project = Linear(scope, spec.hidden, down, dtype, fp32=True)  # the compressors work in fp32
         self.q_norm = Norm(f"{scope}.q_a_norm", spec.q_rank, spec.eps)
         self.kv_norm = Norm(f"{scope}.kv_norm", spec.width, spec.eps)
         self.latents, self.pooled, self.turned = (
@@ -140,7 +140,7 @@ class CompressedAttention(nn.Module):
             *(2 * each.columns for each in self.compressors),
             spec.index.heads if spec.index else 0,
         ]
-        q, kv, *raw, index_weights = self.down(x, batch).split(sizes, 1)
+        q, kv, *raw, index_weights = self.project.apart(x, batch, stream.rounded, sizes)
         recent = ops.Heads(kv[:, None], self.kv_norm.per_head(batch), self._rope(stream, spec.token_rope, spec.width))
         parts = [ops.Heads(q[:, None], self.q_norm.per_head(batch)), batch.store(recent, self.mix.recent)]
         for columns, compressor in zip(raw, self.compressors, strict=True):
@@ -165,4 +165,4 @@ class CompressedAttention(nn.Module):
             parts.append(self.indexer.query(index_q[0], self._rope(stream, spec.token_rope, self.indexer.spec.width)))
         turned = self.turned(*parts)
         mixed, loss = self.mix(turned[0], self.indexer and Indexed(self.indexer, turned[1], queries[1]), rope, batch)
-        return stream._replace(branch=self.output(mixed.flatten(1), batch), index_loss=loss)
+        return stream._replace(branch=self.output(mixed.flatten(1), batch)[0], index_loss=loss)

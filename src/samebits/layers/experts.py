@@ -1,20 +1,24 @@
 """The experts of a mixture, routed and shared."""
 
+from itertools import groupby
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from samebits import ops
 from samebits.layers.batch import Batch
+from samebits.layers.storage import Storage, Storages, first_rounding, new_weight, projections
 from samebits.layers.targets import EVERY_EXPERT, Kind, Pair, Target, Trained, side_by_side
 from samebits.layers.versions import Arranged
-from samebits.layers.weights import Op, Packing, Slot, frozen
+from samebits.layers.weights import META, Packing, Product, Slot
+from samebits.ops.coded import Weight
 from samebits.ops.gradients import repeat
 from samebits.ops.lora import Factors
 
 
-class Experts(Op):
-    """The routed experts, then the shared one, cut to their width and padded with zeros: one launch runs all."""
+class Experts(Product):
+    """The routed experts, then the shared one, cut to their width and padded with zeros: one launch for each format."""
 
     def __init__(
         self,
@@ -31,46 +35,66 @@ class Experts(Op):
         self.weigh_first = weigh_first
         self.scope, self.routed, self.shared_width, self.gate = scope, routed, shared_width, gate
         self.shared = -(-shared_width // width)
-        self.gate_up = frozen(routed + self.shared, 2 * width, hidden, dtype=dtype)
-        self.down = frozen(routed + self.shared, hidden, width, dtype=dtype)
-        self.gate_up[routed:], self.down[routed:] = 0, 0
+        self.hidden, self.width, self.dtype = hidden, width, dtype
+        self.allocate({}, META)
+
+    def allocate(self, storages: Storages, device: torch.device) -> None:
+        scopes = [*(f"{self.name}.{i}" for i in range(self.routed)), *[f"{self.scope}.shared_experts"] * self.shared]
+
+        def stacks(names: tuple[str, ...], height: int, depth: int) -> list[Weight]:
+            def storage(scope: str) -> Storage:
+                first, *others = {storages.get(f"{scope}.{name}_proj.weight") for name in names}
+                if others:
+                    raise ValueError(f"gate_proj and up_proj of {scope} must be stored in one format")
+                return first
+
+            counts = [(each, len(list(members))) for each, members in groupby(scopes, storage)]
+            return [new_weight(each, [n], [height] * len(names), depth, self.dtype, device) for each, n in counts]
+
+        self.gate_up = stacks(("gate", "up"), self.width, self.hidden)
+        self.down = stacks(("down",), self.hidden, self.width)
+        for last in self.gate_up[-1], self.down[-1]:
+            if isinstance(last, Tensor):
+                last[len(last) - self.shared :] = 0
+        self.rounding = first_rounding(self.gate_up)
+        self.hold(*self.gate_up, *self.down)
 
     def slots(self, packing: Packing) -> dict[str, Slot]:
+        gate_ups, downs = ([x[i] for x in stacks for i in range(len(x))] for stacks in (self.gate_up, self.down))
+        matrices = [(*projections(x, [self.width] * 2), y) for x, y in zip(gate_ups, downs, strict=True)]
         if packing.experts:
-            views = {"gate_up_proj": self.gate_up[: self.routed], "down_proj": self.down[: self.routed]}
+            views = {"gate_up_proj": self.gate_up[0][: self.routed], "down_proj": self.down[0][: self.routed]}
         else:
             views = {
                 f"{expert}.{name}_proj.weight": view
                 for expert in range(self.routed)
-                for name, view in zip(
-                    ("gate", "up", "down"), (*self.gate_up[expert].chunk(2), self.down[expert]), strict=True
-                )
+                for name, view in zip(("gate", "up", "down"), matrices[expert], strict=True)
             }
+        shared = self._shared(packing, matrices[self.routed :]) if self.shared else {}
         slots = {f"{self.name}.{name}": Slot.whole(view) for name, view in views.items()}
-        return slots | {
-            f"{self.scope}.shared_experts.{name}.weight": slot for name, slot in self._shared(packing).items()
-        }
+        return slots | {f"{self.scope}.shared_experts.{name}.weight": slot for name, slot in shared.items()}
 
-    def _shared(self, packing: Packing) -> dict[str, Slot]:
-        if not self.shared:
-            return {}
-        (hidden, width), total = self.down.shape[1:], self.shared_width
-        pieces = [(self.routed + first // width, first, min(width, total - first)) for first in range(0, total, width)]
+    def _shared(self, packing: Packing, pieces: list[tuple[Weight, ...]]) -> dict[str, Slot]:
+        hidden, width, total = self.hidden, self.width, self.shared_width
 
-        def rows(half: int, offset: int) -> list[tuple[Tensor, slice]]:
-            return [(self.gate_up[e, half * width :][:n], slice(offset + at, offset + at + n)) for e, at, n in pieces]
+        def parts(which: int, offset: int = 0) -> list[tuple[Weight, tuple[slice, slice]]]:
+            cuts = [slice(offset + at, offset + min(at + width, total)) for at in range(0, total, width)]
+            return [
+                (piece[which], (slice(None), cut) if which == 2 else (cut, slice(None)))
+                for piece, cut in zip(pieces, cuts, strict=True)
+            ]
 
-        down = Slot((hidden, total), [(self.down[e, :, :n], (..., slice(at, at + n))) for e, at, n in pieces])
+        down = Slot((hidden, total), parts(2))
         if packing.gate_up:
-            return {"gate_up_proj": Slot((2 * total, hidden), rows(0, 0) + rows(1, total)), "down_proj": down}
+            return {"gate_up_proj": Slot((2 * total, hidden), parts(0) + parts(1, total)), "down_proj": down}
         return {
-            "gate_proj": Slot((total, hidden), rows(0, 0)),
-            "up_proj": Slot((total, hidden), rows(1, 0)),
+            "gate_proj": Slot((total, hidden), parts(0)),
+            "up_proj": Slot((total, hidden), parts(1)),
             "down_proj": down,
         }
 
     def targets(self) -> dict[str, Target]:
-        hidden, width = self.down.shape[1:]
+        hidden, width = self.hidden, self.width
         owners: list[tuple[Kind, str, tuple[int, ...], int]] = [
             ("experts", f"{self.name}.{EVERY_EXPERT}", (self.routed,), width),
             ("shared_experts", f"{self.scope}.shared_experts", (), self.shared_width),
@@ -84,8 +108,8 @@ class Experts(Op):
 
     def arrange(self, trained: Trained) -> Arranged:
         arranged = {}
-        for key, names, weight in [("gate_up", ("gate", "up"), self.gate_up), ("down", ("down",), self.down)]:
-            heights = [weight.shape[1] // len(names)] * len(names)
+        for key, names, height in [("gate_up", ("gate", "up"), self.width), ("down", ("down",), self.hidden)]:
+            heights = [height] * len(names)
             routed = side_by_side([trained.pairs.get(f"{self.name}.{EVERY_EXPERT}.{x}_proj") for x in names], heights)
             shared = side_by_side([self._pieces(trained, name) for name in names], heights)
             if stacks := [each for each in (routed, shared) if each]:
@@ -101,10 +125,10 @@ class Experts(Op):
         if pair is None:
             return None
         whole, inner = (pair.b, pair.a.T) if name == "down" else pair
-        cut = F.pad(inner, (0, 0, 0, -len(inner) % self.down.shape[2])).unflatten(0, (self.shared, -1))
+        cut = F.pad(inner, (0, 0, 0, -len(inner) % self.width)).unflatten(0, (self.shared, -1))
         return Pair(cut.mT, repeat(whole, self.shared)) if name == "down" else Pair(repeat(whole, self.shared), cut)
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, batch: Batch, rounded: ops.Rounded | None) -> Tensor:
         lora = batch.versions.lora(f"{self.name}.gate_up"), batch.versions.lora(f"{self.name}.down")
         return ops.experts(
             x,
@@ -116,4 +140,5 @@ class Experts(Op):
             weigh_first=self.weigh_first,
             lora=lora,
             unread=batch.recomputing,
+            rounded=rounded,
         )

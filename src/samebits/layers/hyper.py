@@ -6,8 +6,10 @@ from torch import Tensor
 from samebits import ops
 from samebits.layers.basic import Norm
 from samebits.layers.batch import Stream
+from samebits.layers.storage import room_for
 from samebits.layers.weights import Op, Packing, Slot, frozen
 from samebits.ops import limits
+from samebits.ops.rounding import Rounding
 
 
 class HyperNorm(Op):
@@ -26,14 +28,15 @@ class HyperNorm(Op):
     def slots(self, packing: Packing) -> dict[str, Slot]:
         return {self.prefix + name: Slot.whole(weight) for name, weight in self.named_parameters(recurse=False)}
 
-    def forward(self, stream: Stream) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, stream: Stream, emit: ops.Rounded | None) -> tuple[Tensor, Tensor, Tensor]:
         if stream.residual is None or stream.shares is None:
             streams = stream.branch[:, None].repeat(1, self.streams, 1)
         else:
             streams = ops.hyper_write(stream.residual, stream.branch, stream.shares)
         hyper = ops.Hyper(self.fn, self.base, self.scale, self.eps, self.iterations)
-        return streams, *ops.hyper_read(streams, hyper, self.norm.weight, self.norm.eps)
+        return streams, *ops.hyper_read(streams, hyper, self.norm.weight, self.norm.eps, emit=emit)
 
-    def enter(self, stream: Stream) -> Stream:
-        streams, x, shares = self(stream)
-        return stream._replace(branch=x, residual=streams, shares=shares)
+    def enter(self, stream: Stream, rounding: Rounding | None = None) -> Stream:
+        emit = room_for(rounding, stream.branch, len(self.norm.weight))
+        streams, x, shares = self(stream, emit)
+        return stream._replace(branch=x, residual=streams, shares=shares, rounded=emit)

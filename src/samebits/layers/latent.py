@@ -165,7 +165,7 @@ class LatentAttention(nn.Module):
             down |= {"indexer.wk": index.width, "indexer.weights_proj": index.heads}
             up |= {"indexer.wq_b": index.heads * index.width}
             self.index_norm = Norm(f"{scope}.indexer.k_norm", index.width, 1e-6, bias=True)
-        self.down = Linear(scope, spec.hidden, down, dtype, fp32=True)  # the indexer's weights stay fp32
+        self.project = Linear(scope, spec.hidden, down, dtype, fp32=True)  # the indexer's weights stay fp32
         self.q_norm = Norm(f"{scope}.q_a_layernorm", spec.q_rank, spec.eps)
         self.kv_norm = Norm(f"{scope}.kv_a_layernorm", spec.kv_rank, spec.eps)
         self.latents, self.turned = (Operands(f"{scope} ({what})", dtype) for what in ("latents", "RoPE"))
@@ -175,7 +175,7 @@ class LatentAttention(nn.Module):
         self.states = [self.mix.kv, *([self.indexer.k] if self.indexer else [])]
 
     def keys(self, x: Tensor, stream: Stream, batch: Batch) -> list[Rows]:
-        (q, kv, *index), rope = self.down.apart(x, batch), stream.ropes[0]
+        (q, kv, *index), rope = self.project.apart(x, batch, stream.rounded), stream.ropes[0]
         latent = ops.Heads(
             kv[:, None], self.kv_norm.per_head(batch), rope._replace(first=self.spec.kv_rank, pairs=self.spec.pairs)
         )
@@ -196,4 +196,4 @@ class LatentAttention(nn.Module):
         indexed = self.indexer and Indexed(self.indexer, turned[1], queries[1])
         picks = indexed.indexer(indexed.q, indexed.weights, batch) if indexed else picks
         mixed, loss = self.mix(q_nope, turned[0], picks, indexed, batch)
-        return stream._replace(branch=self.output(mixed.flatten(1), batch), picks=picks, index_loss=loss)
+        return stream._replace(branch=self.output(mixed.flatten(1), batch)[0], picks=picks, index_loss=loss)

@@ -1,23 +1,44 @@
-"""Linear layers, and the model's head."""
+"""Linear layers."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import accumulate, groupby, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from samebits import ops
-from samebits.layers.basic import Embedding
 from samebits.layers.batch import Batch
+from samebits.layers.storage import Storage, Storages, Trellised, expanded, first_rounding, new_weight, projections
 from samebits.layers.targets import Kind, Target, Trained, of_indexer, side_by_side
-from samebits.layers.versions import Arranged, RowVersions
-from samebits.layers.weights import Op, Packing, Slot, frozen
-from samebits.ops.formats import Rows
+from samebits.layers.versions import Arranged
+from samebits.layers.weights import META, Packing, Product, Slot
+from samebits.ops.activation import Activate
+from samebits.ops.coded import Weight
 from samebits.ops.lora import Factors
 from samebits.ops.matmul import slot_linear
+from samebits.ops.rounding import rounded_as
 
 
-class Linear(Op):
-    """The projections `outputs` (name: width) of one input, as a single matrix.
+class _Run(NamedTuple):
+    """Neighbouring projections of one format: one matrix, and one launch."""
+
+    outputs: dict[str, int]
+    weight: Weight
+    bias: Tensor | None
+    indexed: list[str]  # the last of `outputs`, which are an indexer's
+
+    @property
+    def key(self) -> str:
+        return next(iter(self.outputs))
+
+    def matrices(self) -> dict[str, Weight]:
+        return dict(zip(self.outputs, projections(self.weight, list(self.outputs.values())), strict=True))
+
+
+class Linear(Product):
+    """The projections `outputs` (name: width) of one input. Those of one format are a single matrix.
 
     An indexer's come last, and pass no gradient to the input. For rows whose version has trained them, they are
     computed again apart, so that they share no factors with the others.
@@ -36,29 +57,43 @@ class Linear(Op):
     ) -> None:
         super().__init__(f"{scope}.{'+'.join(outputs)}")
         self.scope, self.gate, self.fp32, self.kind = scope, gate, fp32, kind
+        self.inputs, self.dtype, self.biased = inputs, dtype, bias
         self.outputs = {f"{scope}.{name}": width for name, width in outputs.items()}
-        self.weight = frozen(sum(outputs.values()), inputs, dtype=dtype)
-        self.bias = frozen(len(self.weight), dtype=dtype) if bias else None
-        self.key, self.indexed = next(iter(self.outputs)), list(filter(of_indexer, self.outputs))
-        self.detached = sum(self.outputs[name] for name in self.indexed)
+        self.allocate({}, META)
+
+    def allocate(self, storages: Storages, device: torch.device) -> None:
+        def kind(name: str) -> tuple[Storage, bool]:
+            storage = storages.get(f"{name}.weight")
+            return storage, isinstance(storage, Trellised) and of_indexer(name)  # it cannot detach some outputs
+
+        self.runs = []
+        for (storage, _), names in groupby(self.outputs, kind):
+            outputs = {name: self.outputs[name] for name in names}
+            weight = new_weight(storage, (), list(outputs.values()), self.inputs, self.dtype, device)
+            bias = torch.empty(len(weight), dtype=self.dtype, device=device) if self.biased else None
+            self.runs.append(_Run(outputs, weight, bias, list(filter(of_indexer, outputs))))
+        self.rounding = first_rounding([run.weight for run in self.runs])
+        self.hold(*(each for run in self.runs for each in (run.weight, run.bias)))
 
     def slots(self, packing: Packing) -> dict[str, Slot]:
-        outputs = {f"{self.scope}.gate_up_proj": len(self.weight)} if self.gate and packing.gate_up else self.outputs
-        return {
-            f"{name}.{kind}": Slot.whole(rows)
-            for kind, tensor in self.named_parameters()
-            for name, rows in zip(outputs, tensor.split(list(outputs.values())), strict=True)
-        }
+        slots: dict[str, Slot] = {}
+        for run in self.runs:
+            if self.gate and packing.gate_up:
+                run = run._replace(outputs={f"{self.scope}.gate_up_proj": len(run.weight)})
+            slots |= {f"{name}.weight": Slot.whole(view) for name, view in run.matrices().items()}
+            if run.bias is not None:
+                biases = zip(run.outputs, run.bias.split(list(run.outputs.values())), strict=True)
+                slots |= {f"{name}.bias": Slot.whole(view) for name, view in biases}
+        return slots
 
     def targets(self) -> dict[str, Target]:
         return {
-            name: Target("indexer" if of_indexer(name) else self.kind, (width, self.weight.shape[1]))
+            name: Target("indexer" if of_indexer(name) else self.kind, (width, self.inputs))
             for name, width in self.outputs.items()
         }
 
     def own_weights(self) -> dict[str, Tensor]:
-        matrices = zip(self.outputs, self.weight.split(list(self.outputs.values())), strict=True)
-        return {f"{name}.weight": matrix for name, matrix in matrices if of_indexer(name)}
+        return {f"{name}.weight": expanded(run.matrices()[name]) for run in self.runs for name in run.indexed}
 
     def arrange(self, trained: Trained) -> Arranged:
         def factors(names: Sequence[str], indexer: bool) -> Factors | None:
@@ -66,54 +101,74 @@ class Linear(Op):
             pair = side_by_side(pairs, [self.outputs[name] for name in names])
             return pair and Factors.padded(pair.a[None], pair.b[None])
 
-        found = {self.key: factors(list(self.outputs), False)}
-        if self.indexed:
-            found[self.indexed[0]] = factors(self.indexed, True)
-        if trained.own:
-            matrix = torch.cat([trained.own[f"{name}.weight"] for name in self.indexed])
-            found[f"{self.indexed[0]}.weight"] = Factors(matrix[None], None)
+        found = {}
+        for run in self.runs:
+            found[run.key] = factors(list(run.outputs), False)
+            if run.indexed:
+                found[run.indexed[0]] = factors(run.indexed, True)
+            if run.indexed and trained.own:
+                matrix = torch.cat([trained.own[f"{name}.weight"] for name in run.indexed])
+                found[f"{run.indexed[0]}.weight"] = Factors(matrix[None], None)
         return {key: each for key, each in found.items() if each}
 
-    def forward(self, x: Tensor, batch: Batch, unread: bool = False) -> Tensor:
-        lora = batch.versions.lora(self.key)
-        y = ops.linear(
-            x, self.weight, self.bias, gate=self.gate, fp32=self.fp32, lora=lora, detached=self.detached, unread=unread
-        )
-        if self.indexed and (lora := batch.versions.lora(self.indexed[0])):
-            y = _amended(y, ops.linear(x.detach(), self.weight[-self.detached :], fp32=self.fp32, lora=lora), lora)
-        if self.indexed and (lora := batch.versions.lora(f"{self.indexed[0]}.weight")):
+    def forward(
+        self,
+        x: Tensor,
+        batch: Batch,
+        rounded: ops.Rounded | None = None,
+        emit: ops.Rounded | None = None,
+        unread: bool = False,
+    ) -> list[Tensor]:
+        """The outputs of each run, or the gated result."""
+        if len(self.runs) == 1:
+            return [self._product(self.runs[0], x, batch, rounded, self.gate, emit, unread)]
+        rounded = rounded_as(x, self.rounding, rounded)
+        outputs = [self._product(run, x, batch, rounded) for run in self.runs]
+        return outputs if self.gate is None else [Activate.apply(torch.cat(outputs, 1), self.gate, emit)]
+
+    def _product(
+        self,
+        run: _Run,
+        x: Tensor,
+        batch: Batch,
+        rounded: ops.Rounded | None,
+        gate: ops.Gate | None = None,
+        emit: ops.Rounded | None = None,
+        unread: bool = False,
+    ) -> Tensor:
+        linear = partial(ops.linear, fp32=self.fp32, rounded=rounded)
+        lora, detached = batch.versions.lora(run.key), sum(self.outputs[name] for name in run.indexed)
+        if of_indexer(run.key):
+            y = linear(x.detach(), run.weight, lora=lora)
+        else:
+            y = linear(x, run.weight, run.bias, gate=gate, lora=lora, detached=detached, unread=unread, emit=emit)
+            if detached and (lora := batch.versions.lora(run.indexed[0])):
+                y = _amended(y, linear(x.detach(), run.weight[-detached:], lora=lora), lora)
+        if detached and (lora := batch.versions.lora(f"{run.indexed[0]}.weight")):
             y = _amended(y, slot_linear(x, lora, self.fp32), lora)
         return y
 
-    def apart(self, x: Rows, batch: Batch) -> list[Tensor]:
-        return list(self(x, batch).split(list(self.outputs.values()), 1))
+    def apart(
+        self, x: Tensor, batch: Batch, rounded: ops.Rounded | None = None, widths: Sequence[int] = ()
+    ) -> list[Tensor]:
+        """Each projection's outputs, or pieces of these `widths`. Only a piece that spans two runs is copied."""
+        outputs, widths = self(x, batch, rounded), list(widths or self.outputs.values())
+        if len(outputs) == 1:
+            return list(outputs[0].split(widths, 1))
+        return _regrouped(outputs, widths)
+
+
+def _regrouped(tensors: Sequence[Tensor], widths: Sequence[int]) -> list[Tensor]:
+    pieces: list[list[Tensor]] = [[] for _ in widths]
+    bounds, start = list(pairwise(accumulate(widths, initial=0))), 0
+    for tensor in tensors:
+        shares = [max(0, min(stop, start + tensor.shape[1]) - max(first, start)) for first, stop in bounds]
+        for piece, share in zip(pieces, tensor.split(shares, 1), strict=True):
+            piece[:] = [each for each in (*piece, share) if each.shape[1]] or [share]
+        start += tensor.shape[1]
+    return [torch.cat(piece, 1) if piece[1:] else piece[0] for piece in pieces]
 
 
 def _amended(y: Tensor, last: Tensor, lora: ops.Lora) -> Tensor:
     kept, replaced = y.split([y.shape[1] - last.shape[1], last.shape[1]], 1)
     return torch.cat([kept, torch.where(lora.covered[:, None], last, replaced.detach())], 1)
-
-
-class Head(Op):
-    """If it is tied to the embedding, LoRA still changes the head alone."""
-
-    def __init__(self, name: str, embed: Embedding, tied: bool) -> None:
-        super().__init__(name)
-        self.tied, self.weight = tied, embed.weight if tied else frozen(*embed.weight.shape, dtype=embed.weight.dtype)
-
-    def slots(self, packing: Packing) -> dict[str, Slot]:
-        return {} if self.tied else super().slots(packing)
-
-    def targets(self) -> dict[str, Target]:
-        return {self.name: Target("head", tuple(self.weight.shape))}
-
-    def arrange(self, trained: Trained) -> Arranged:
-        pair = trained.pairs[self.name]
-        return {self.name: Factors.padded(pair.a[None], pair.b[None])}
-
-    def logits(self, x: Tensor, versions: RowVersions) -> Tensor:
-        return ops.linear(x, self.weight, fp32=True, lora=versions.lora(self.name))
-
-    def logprobs(self, x: Tensor, versions: RowVersions, targets: Tensor, heat: Tensor) -> Tensor:
-        """Of `targets [rows, 1]`."""
-        return ops.linear_logprobs(x, self.weight, targets, heat, lora=versions.lora(self.name)).squeeze(1)

@@ -9,8 +9,10 @@ from samebits import ops
 from samebits.layers.batch import Batch
 from samebits.layers.experts import Experts
 from samebits.layers.linear import Linear
+from samebits.layers.storage import room_for
 from samebits.layers.weights import Op, Packing, Slot, frozen
 from samebits.ops import limits
+from samebits.ops.rounding import Rounding
 
 
 class MLP(nn.Module):
@@ -21,8 +23,14 @@ class MLP(nn.Module):
         self.gate_up = Linear(scope, hidden, {"gate_proj": width, "up_proj": width}, dtype, bias, gate, kind="mlp")
         self.down = Linear(scope, width, {"down_proj": hidden}, dtype, bias, kind="mlp")
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.down(self.gate_up(x, batch), batch, batch.recomputing)
+    @property
+    def rounding(self) -> Rounding | None:
+        return self.gate_up.rounding
+
+    def forward(self, x: Tensor, batch: Batch, rounded: ops.Rounded | None) -> Tensor:
+        emit = room_for(self.down.rounding, x, self.down.inputs)
+        (gated,) = self.gate_up(x, batch, rounded, emit)
+        return self.down(gated, batch, emit, unread=batch.recomputing)[0]
 
 
 class Router(Op):
@@ -64,5 +72,9 @@ class MoE(nn.Module):
         super().__init__()
         self.router, self.experts = router, experts
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.experts(x, *self.router(x, batch.token_ids), batch)
+    @property
+    def rounding(self) -> Rounding | None:
+        return self.experts.rounding
+
+    def forward(self, x: Tensor, batch: Batch, rounded: ops.Rounded | None) -> Tensor:
+        return self.experts(x, *self.router(x, batch.token_ids), batch, rounded)

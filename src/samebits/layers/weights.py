@@ -7,9 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from samebits.layers.storage import Encoded, Storages, check_weight
 from samebits.layers.targets import Target, Trained, of_indexer
 from samebits.layers.versions import Arranged
 from samebits.ops import limits
+from samebits.ops.coded import Coded, Weight
+
+META = torch.device("meta")
 
 
 class Packing(NamedTuple):
@@ -21,19 +25,28 @@ class Packing(NamedTuple):
 
 @dataclass(frozen=True)
 class Slot:
-    """The place for one checkpoint tensor: views of a module's weights, each with its index into that tensor."""
+    """The place for one checkpoint tensor: views of a module's weights, each with its index into that tensor.
+
+    A view may be larger than its share, which then goes into its first rows and columns.
+    """
 
     shape: tuple[int, ...]
-    parts: Sequence[tuple[Tensor, Any]]
+    parts: Sequence[tuple[Weight, Any]]
     below: int = 0  # if not 0, the tensor holds integers below this
 
     @classmethod
-    def whole(cls, view: Tensor) -> "Slot":
+    def whole(cls, view: Weight) -> "Slot":
         return cls(tuple(view.shape), [(view, ...)])
 
-    def fill(self, tensor: Tensor) -> None:
+    def fill(self, tensor: Tensor | Encoded) -> None:
         for view, index in self.parts:
-            view.copy_(tensor[index])
+            if isinstance(view, Coded):
+                assert not isinstance(tensor, Tensor)
+                tensor.into(view, index)
+            else:
+                tensor = tensor if isinstance(tensor, Tensor) else tensor.dequantize(view.dtype)
+                share = tensor[index]
+                view[tuple(map(slice, share.shape))].copy_(share)
 
 
 class Op(nn.Module):
@@ -44,6 +57,9 @@ class Op(nn.Module):
         self.name = name
         self.keeps = 0  # for an indexer, the most positions that it selects
         self.every = 1  # and how many one of its entries stands for
+
+    def allocate(self, storages: Storages, device: torch.device) -> None:
+        """Make room for the matrices that can stay packed. Until then they are on the meta device."""
 
     def slots(self, packing: Packing) -> dict[str, Slot]:
         """By their names in transformers. Submodules list their own."""
@@ -67,6 +83,21 @@ class Op(nn.Module):
         for weight in self.parameters(recurse=False):
             if weight.ndim > 1:
                 limits.check_row(weight.shape[-1])
+
+
+class Product(Op):
+    """An op whose matrices can stay packed. Its parameters are whatever they store."""
+
+    def hold(self, *weights: Weight | None) -> None:
+        self._held = [weight for weight in weights if weight is not None]
+        self._parameters.clear()
+        for i, tensor in enumerate(t for w in self._held for t in (w.tensors() if isinstance(w, Coded) else [w])):
+            self._parameters[str(i)] = tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False)
+
+    def check_gpu(self) -> None:
+        for weight in self._held:
+            if weight.ndim > 1:
+                check_weight(weight)
 
 
 def frozen(*shape: int, dtype: torch.dtype) -> nn.Parameter:

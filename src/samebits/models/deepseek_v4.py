@@ -116,7 +116,7 @@ FAMILY = Family(
     build,
     spellings=[
         Spelling(
-            [*IN_LAYERS, (r"^model\.", ""), ("embed_tokens", "embed"), (r"hc_head\.hc_", "hc_head_")]
+            [*IN_LAYERS, (r"^model\.", ""), ("embed_tokens", "embed"), (r"hc_head\.hc_", "hc_head_")], scales="scale"
         ),  # published
         Spelling([*IN_LAYERS, (r"attn\.kv_norm", "attn.norm")]),  # as transformers saves it
         Spelling(packing=Packing(experts=True)),

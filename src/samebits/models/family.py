@@ -1,5 +1,6 @@
 """What a family's file provides, and the wiring that families share."""
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,12 +10,14 @@ import torch
 
 from samebits.layers.basic import Embedding, RopeTable, Rotary
 from samebits.layers.block import AnyAttention, AnyNorm, Block
-from samebits.layers.linear import Head
+from samebits.layers.head import Head
 from samebits.layers.mlp import MLP, MoE
 from samebits.layers.weights import Packing
 from samebits.models.config import Config, rope_table
 from samebits.models.model import Model
 from samebits.numerics import Numerics
+
+_NUMBER = re.compile(r"(?<=\.)(\d+)(?=\.)")
 
 
 @dataclass(frozen=True)
@@ -23,11 +26,22 @@ class Spelling:
 
     renames: Sequence[tuple[str, str]] = ()
     packing: Packing = Packing()  # noqa: RUF009
+    scales: str = "weight_scale_inv"  # in place of `weight`, for an FP8 matrix's scales
 
     def __call__(self, name: str) -> str:
-        for pattern, replacement in self.renames:
-            name = re.sub(pattern, replacement, name)
-        return name
+        """The numbers of layers and experts are set aside, as there are tens of thousands of names and few kinds."""
+        pieces = _NUMBER.split(name)
+        return self._template("0".join(pieces[::2])).format(*pieces[1::2])
+
+    @functools.cached_property
+    def _template(self) -> Callable[[str], str]:
+        @functools.cache
+        def template(name: str) -> str:
+            for pattern, replacement in self.renames:
+                name = re.sub(pattern, replacement, name)
+            return _NUMBER.sub("{}", name)
+
+        return template
 
 
 @dataclass(frozen=True)
@@ -35,7 +49,7 @@ class Family:
     model_types: Sequence[str]
     architectures: Sequence[str]
     configure: Callable[[dict[str, Any]], Config]  # from config.json
-    build: Callable[[Config, torch.dtype, Numerics], Model]  # on the default device, with unfilled weights
+    build: Callable[[Config, torch.dtype, Numerics], Model]  # on the default device; `Model.allocate` completes it
     spellings: Sequence[Spelling] = (Spelling(),)  # the last is how transformers holds the text model in memory
     skipped: Callable[[Config], str] = lambda config: r".*\.rotary_emb\.inv_freq"  # matches tensors left unread
     official: Numerics = Numerics()  # noqa: RUF009  # what its quantized checkpoints were made for

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from samebits.layers.basic import Embedding, Rotary
 from samebits.layers.batch import Batch, State, Stream
 from samebits.layers.block import AnyNorm, Block
-from samebits.layers.linear import Head
+from samebits.layers.head import Head
+from samebits.layers.storage import Storages
 from samebits.layers.targets import Target
 from samebits.layers.versions import Rack, Version
 from samebits.layers.weights import Op, Packing, Slot
@@ -48,6 +49,10 @@ class Model(nn.Module):
         raise TypeError(
             "a model cannot be moved or cast, as some of it must stay fp32; give device= and dtype= to load"
         )
+
+    def allocate(self, storages: Storages) -> None:
+        for op in self.ops:
+            op.allocate(storages, self.device)
 
     def slots(self, packing: Packing) -> dict[str, Slot]:
         return {name: slot for op in self.ops for name, slot in op.slots(packing).items()}

@@ -107,7 +107,7 @@ def model_record(model: Model) -> dict[str, Any]:
     return {
         "--device": model.device.type,
         "--dtype": str(model.dtype).removeprefix("torch."),
-        **{f"--{name}": getattr(model.numerics, name) for name in ("kv", "index", "span")},
+        **{f"--{name}": getattr(model.numerics, name) for name in ("kv", "index", "activations", "span")},
         "MODEL": f"weights with digest {state.hexdigest()}",
     }
 
