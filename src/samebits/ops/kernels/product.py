@@ -151,7 +151,9 @@ def _fp8_chain(
     SWAPPED: tl.constexpr = scales.widened or BM < 64
     rows, inputs = column + tl.arange(0, BN), scales.inputs + offsets // BK
     total = tl.zeros((BN, BM) if SWAPPED else (BM, BN), tl.float32)
-    ahead = tl.load(inputs, mask=live, other=0.0)
+    # With a copy for each thread, the compiler passes them round instead of loading each wherever it is needed.
+    copies = tl.zeros((1, max(2, 128 // BM) if SWAPPED and BM > 16 else 1), tl.int32)
+    ahead = tl.load(inputs[:, None] + copies, mask=live[:, None], other=0.0)
     if scales.widened:
         tops = tl.load(scales.tops + matrix.to(tl.int64) * N + rows, mask=rows < N, other=0)
     else:
@@ -163,7 +165,8 @@ def _fp8_chain(
         a = _rows(x, corner, offsets, live, k, K, BK, False)
         b = _block(w, matrix, column, k // PER, N, K // PER, BN, BK // PER, 1, False)
         step = tl.minimum(k + BK, K - BK) // BK
-        factor, ahead = ahead[None, :] if SWAPPED else ahead[:, None], tl.load(inputs + step, mask=live, other=0.0)
+        factor = tl.max(ahead, 1)[None, :] if SWAPPED else ahead
+        ahead = tl.load(inputs[:, None] + step + copies, mask=live[:, None], other=0.0)
         if scales.widened:
             b = widened(b, block_scales(scales, matrix, rows, rows < N, k, BK), tops)
         else:

@@ -34,7 +34,17 @@ class Scales(NamedTuple):
 
 
 def scales_of(scales: Tensor, blocks: Blocks, tops: Tensor | None = None, inputs: Tensor | None = None) -> Scales:
-    constants = map(constant, (8 // blocks.per_byte, blocks.codes == "int4", blocks.rows, blocks.columns, tops is not None, inputs is not None))
+    constants = map(
+        constant,
+        (
+            8 // blocks.per_byte,
+            blocks.codes == "int4",
+            blocks.rows,
+            blocks.columns,
+            tops is not None,
+            inputs is not None,
+        ),
+    )
     return Scales(scales, member(tops), member(inputs), *scales.shape[-2:], *constants)
 
 
@@ -66,7 +76,9 @@ def _nibble_values(nibbles: tl.tensor, INTEGER: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _pair(words: tl.tensor, scales: tl.tensor, J: tl.constexpr, INTEGER: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+def _pair(
+    words: tl.tensor, scales: tl.tensor, J: tl.constexpr, INTEGER: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
     """Nibbles `J` and `J + 4`, scaled and joined. In bf16 both are made in place, and rounded as in fp32."""
     if cuda_capability_geq(8, 0) and tl.bfloat16 == DTYPE and (scales.dtype == tl.uint8 or scales.dtype == tl.bfloat16):
         if scales.dtype == tl.uint8:
