@@ -74,6 +74,10 @@ def test_a_save_replaces_only_its_own_run_and_survives_a_failure(tmp_path, monke
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
     assert (second.load(tmp_path), second.steps) == ({"epoch": 4}, 1)
     assert_same_tensors(second.weights(), first.weights())
+    monkeypatch.undo()
+    second.save(tmp_path)
+    with pytest.raises(FileExistsError):
+        first.save(tmp_path)
 
 
 def test_format_1_still_opens():
@@ -91,6 +95,7 @@ def test_format_1_still_opens():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
+        (lambda: trained("tiny-qwen3"), "is for llama, not qwen3"),
         (lambda: trained(numerics=Numerics(span=128)), "trained under .*span=512"),
         (lambda: Trainer(samebits.load("tiny-llama", device="cpu"), LoRA(8)), "another kind of adapter"),
         (lambda: started(samebits.load("tiny-llama", device="cpu"), LoRA(4, 1, ["attention", "mlp", "head"])), "alpha"),

@@ -8,6 +8,8 @@ EVERYTHING = ("attention", "mlp", "shared_experts", "experts", "head")
 
 def started(model, lora=None, **options):
     """A trainer whose B is not zero, so that A has a gradient too."""
+    if options.get("name", "default") in model.adapters:
+        model.unload_adapter(options.get("name", "default"))
     trainer = samebits.Trainer(model, lora or samebits.LoRA(4, 6.0, EVERYTHING), **{"lr": 3e-3, **options})
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():

@@ -9,7 +9,7 @@ import samebits
 from samebits import IndexerLoss, LoRA, Numerics
 from tests.helpers import assert_near, assert_same_bits
 from tests.saved import save
-from tests.train.helpers import EVERYTHING, examples, started
+from tests.train.helpers import EVERYTHING, assert_same_tensors, examples, started
 
 CASES = {
     "llama": ("tiny-llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}),
@@ -121,6 +121,22 @@ def test_peft_loads_our_adapter_and_gives_its_logprobs_and_gradients(tmp_path):
     assert len(gradients) == len(expected)
     for name, gradient in gradients.items():
         assert_near(gradient, expected["base_model.model." + name.replace(".weight", ".default.weight")].double(), 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("name", "options", "targets"),
+    [("tiny-m3", {"vision": True}, ["attention"]), ("tiny-glm", {}, LoRA().targets), ("tiny-glm", {}, ["experts"])],
+)
+def test_peft_loads_our_sparse_adapters(tmp_path, name, options, targets):
+    peft = pytest.importorskip("peft")
+    oracle, batch = save(tmp_path / "base", name, **options), examples([70])
+    trainer = started(samebits.load(tmp_path / "base", device="cpu"), LoRA(4, targets=targets))
+    trainer.save(tmp_path / "adapter")
+    loss = mean_loss(peft.PeftModel.from_pretrained(oracle, tmp_path / "adapter"), batch)
+    assert trainer.forward_backward(batch).loss == pytest.approx(loss.item(), rel=1e-5)
+    again = samebits.load(tmp_path / "base", device="cpu", adapter=tmp_path / "adapter")
+    assert_same_tensors(samebits.Trainer(again).weights(), trainer.weights())
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

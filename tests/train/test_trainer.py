@@ -1,5 +1,6 @@
 import asyncio
 import math
+import signal
 
 import pytest
 import torch
@@ -153,6 +154,63 @@ def test_a_change_to_any_trained_tensor_reaches_the_engine(device, tmp_path, nam
     assert_same_rollouts(Engine(fresh, cache_tokens=1024).generate(prompts, sampling), last)
 
 
+def test_an_optimizer_of_the_users_reaches_the_model(model):
+    started(model)
+    optimizer, found = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], 1e-2, fused=True), []
+    for _ in range(3):
+        (loss := -model.logprobs(random_prompts([20]))[0].sum()).backward()
+        optimizer.step()
+        found.append(loss.item())
+    assert found[0] > found[1] > found[2]
+    model.load_state_dict(model.state_dict())
+
+
+@pytest.mark.parametrize("setting", [torch.inference_mode, lambda: torch.device("meta")])
+def test_the_callers_settings_change_nothing(setting):
+    def train():
+        trainer = Trainer(samebits.load("tiny-v4", device="cpu"), LoRA(2))
+        trainer.forward_backward([Example(range(9))])
+        return trainer.step()
+
+    with setting():
+        inside = train()
+    assert inside == train()
+
+
+def test_a_clipped_ratio_may_overflow(model):
+    trainer = started(model)
+    trainer.forward_backward([Example([1, 2, 3], old_logprobs=-200, advantages=1)], "ppo")
+    assert trainer.step()[:2] == (pytest.approx(-1.2), 0)
+
+
+def test_an_interrupted_update_is_never_saved(model, tmp_path, monkeypatch):
+    trainer = started(model)
+    trainer.save(tmp_path)
+    trainer.forward_backward(examples([9]))
+    monkeypatch.setattr(type(trainer.optimizer), "update", lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        trainer.step()
+    with pytest.raises(RuntimeError, match="interrupted"):
+        trainer.save(tmp_path)
+    trainer.load(tmp_path)
+    trainer.save(tmp_path)
+
+
+def test_a_new_lora_keeps_a_warmed_up_indexer_and_warns_of_other_work(tmp_path):
+    model = samebits.load("tiny-glm", device="cpu")
+    warm = Trainer(model, LoRA(targets=()), indexer_loss=IndexerLoss(warmup=True))
+    warm.forward_backward(examples([40]))
+    warm.step()
+    warm.save(tmp_path)
+    for each in model, samebits.load("tiny-glm", device="cpu", adapter=tmp_path):
+        trainer = Trainer(each, LoRA(2))
+        assert_same_tensors({name: x for name, x in trainer.weights().items() if "lora" not in name}, warm.weights())
+    trainer.forward_backward(examples([9]))
+    trainer.step()
+    with pytest.warns(UserWarning, match="replaces the trained adapter"):
+        Trainer(each, LoRA(2))
+
+
 def test_only_sampled_tokens_of_an_episode_get_weight(model):
     trainer, engine, sampling = started(model), Engine(model), Sampling(max_tokens=2, temperature=0.7, ignore_eos=True)
     (first,) = engine.generate([[5, 6, 7]], sampling)
@@ -181,6 +239,8 @@ def test_only_sampled_tokens_of_an_episode_get_weight(model):
         (lambda model: Trainer(model).forward_backward([Example([1] * 8193)]), "example 0 is too long"),
         (lambda model: Trainer(model).forward_backward([Example([1, 2])], "ppo"), "needs old_logprobs"),
         (lambda model: Trainer(model).forward_backward([], "mse"), "loss must be cross_entropy"),
+        (lambda model: [t := Trainer(model), t.forward_backward([]), t.step()], "no gradients"),
+        (lambda model: Trainer(model).forward_backward(Example([1, 2])), "wrap a single one"),
         (lambda model: Trainer(model).step(), "no gradients"),
         (lambda model: [Trainer(model), Trainer(model)][0].step(), "no longer this trainer's"),
         (lambda model: Engine(model).generate([[1]], Sampling(adapter="other")), "no adapter is named 'other'"),

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from samebits.checkpoint import peft
+from samebits.checkpoint.atomic import write_files
 from samebits.checkpoint.files import CheckpointError, Files
 from samebits.layers.targets import EVERY_EXPERT, Pair, Target, of_indexer
 from samebits.models import FAMILIES, Model
@@ -23,6 +24,7 @@ from samebits.models.model import DEFAULT
 from samebits.numerics import Numerics
 
 FORMAT = 1
+_WRAPPED = Spelling([(r"^model\.", "model.language_model.")])  # as transformers holds a model that also has vision
 Writers = dict[str, Callable[[Path], object]]
 
 
@@ -32,6 +34,7 @@ class Saved(NamedTuple):
     numerics: Numerics | None  # if samebits wrote it
 
 
+@torch.inference_mode(False)
 def load_adapter(model: Model, source: str | Path, name: str = DEFAULT) -> None:
     """Load a LoRA adapter in PEFT's format, from a folder or the Hugging Face Hub, in place of any of that name."""
     saved = read_adapter(source)
@@ -79,17 +82,22 @@ def read_adapter(source: str | Path) -> Saved:
     )
 
 
-def adapter_writers(model: Model, adapter: Adapter) -> Writers:
-    modules = {name: _members(name, target) for name, target in model.targets().items()}
+def write_adapter(folder: Path, model: Model, adapter: Adapter, more: Writers) -> None:
+    """`more` files come last. Old weights are never left beside a config that is not theirs."""
+    spelled = _WRAPPED if model.wrapped else Spelling()
+    modules = {name: list(map(spelled, _members(name, target))) for name, target in model.targets().items()}
     ranks = {each: adapter.shapes[factor_names(name)[0]][-2] for name in adapter.alphas for each in modules[name]}
     alphas = {each: alpha for name, alpha in adapter.alphas.items() for each in modules[name]}
     others = [each for name, members in modules.items() if name not in adapter.alphas for each in members]
-    config = peft.make_config(model.source, ranks, alphas, adapter.weights.keys() & model.own_weights().keys(), others)
-    tensors = {peft.PREFIX + name: each for name, each in peft.by_expert(adapter.weights).items()}
-    return {
-        peft.CONFIG: lambda path: path.write_text(json.dumps(config, indent=2) + "\n", "utf-8"),
+    replaced = [spelled(name) for name in model.own_weights() if name in adapter.weights]
+    config = json.dumps(peft.make_config(model.source, ranks, alphas, replaced, others), indent=2).encode() + b"\n"
+    tensors = {peft.PREFIX + spelled(name): each for name, each in peft.by_expert(adapter.weights).items()}
+    writers: Writers = {
+        peft.CONFIG: lambda path: path.write_bytes(config),
         peft.WEIGHTS: tensor_writer(tensors, model.numerics),
     }
+    same = (folder / peft.CONFIG).is_file() and (folder / peft.CONFIG).read_bytes() == config
+    write_files(folder, writers | more, stale=() if same else [peft.WEIGHTS])
 
 
 def _members(name: str, target: Target) -> list[str]:
@@ -100,7 +108,7 @@ def fit(saved: Saved, model: Model) -> tuple[dict[str, Tensor], dict[str, float]
     """An `Adapter`'s tensors and alphas, if the model has a place for everything that was saved."""
     stored = {name: each for name, each in saved.tensors.items() if not name.endswith("lm_head.base_layer.weight")}
     targets, own = model.targets(), model.own_weights()
-    spellings = [Spelling(), *FAMILIES[model.model_type].spellings]
+    spellings = [Spelling(), _WRAPPED, *FAMILIES[model.model_type].spellings]
     spelling = max(
         spellings, key=lambda each: sum(factor_names(each(peft.for_expert(x, 0)))[0] in stored for x in targets)
     )

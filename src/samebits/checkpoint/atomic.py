@@ -2,12 +2,12 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 
-def write_files(folder: Path, writers: Mapping[str, Callable[[Path], object]]) -> None:
-    """All are written and flushed under other names first. Then they replace the old ones, in this order."""
+def write_files(folder: Path, writers: Mapping[str, Callable[[Path], object]], stale: Iterable[str] = ()) -> None:
+    """All are written and flushed under other names first. Then `stale` go, and they replace the old, in order."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
         for name, write in writers.items():
@@ -16,6 +16,8 @@ def write_files(folder: Path, writers: Mapping[str, Callable[[Path], object]]) -
             write(path)
             path.chmod(usual)
             _flush(path)
+        for name in stale:
+            (folder / name).unlink(missing_ok=True)
         for name in writers:
             Path(scratch, name).replace(folder / name)
     _flush(folder)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from samebits.checkpoint import quantized, tensors
+from samebits.checkpoint import peft, quantized, tensors
 from samebits.checkpoint.adapters import attach, fit, read_adapter
 from samebits.checkpoint.builtin import BUILTIN, random_tensor
 from samebits.checkpoint.files import CheckpointError, Files
@@ -17,6 +17,7 @@ from samebits.numerics import Numerics
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
+@torch.inference_mode(False)
 def load(
     source: str | Path,
     *,
@@ -36,6 +37,8 @@ def load(
     """
     place = _device(device)
     files = None if is_builtin(source) else Files(source, revision, trust_remote_code)
+    if files and files.has(peft.CONFIG) and not files.has("config.json"):
+        raise CheckpointError(f"{source} holds an adapter; load its base model, and give this as the adapter")
     options = BUILTIN[str(source)] if files is None else files.json("config.json")
     family, config = configure(options)
     precision = _dtype(dtype, options, place)
@@ -56,6 +59,7 @@ def load(
             raise CheckpointError(f"config.json: {error}") from error
         model.numerics, model.chat = numerics, family.chat
         model.source, model.model_type = str(source), family.model_types[0]
+        model.wrapped = "text_config" in options
         return model
 
     outline = build("meta")  # a config that cannot run is refused before its weights are fetched

@@ -23,7 +23,7 @@ _UNSUPPORTED = (
         "kasa_config",
         "monteclora_config",
     ),
-    *("target_parameters", "trainable_token_indices"),
+    "trainable_token_indices",
 )
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others may change the base model's weights too
 
@@ -44,6 +44,10 @@ def by_expert(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def check_config(config: Mapping[str, Any]) -> None:
     if config.get("peft_type") != "LORA":
         raise CheckpointError(f"{CONFIG}: peft_type is {config.get('peft_type')!r}; only LORA is supported")
+    if config.get("target_parameters"):
+        raise CheckpointError(
+            f"{CONFIG}: LoRA on stacked experts (target_parameters) is not supported; name each expert's"
+        )
     if refused := [key for key in _UNSUPPORTED if config.get(key)]:
         raise CheckpointError(f"{CONFIG}: {refused[0]} is not supported")
     if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
@@ -79,7 +83,8 @@ def make_config(
 
     (rank, rank_pattern), (alpha, alpha_pattern) = usual(ranks, 1), usual(alphas, 1)
     taken = {ending for name in others for ending in _endings(name)}
-    modules = {next(ending for ending in _endings(name) if ending not in taken) for name in ranks}
+    # PEFT finds routed experts, which transformers stacks, only by the shortest ending.
+    modules = {next(x for x in _endings(name) if x not in taken or ".experts." in name) for name in ranks}
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

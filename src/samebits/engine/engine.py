@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from samebits.engine.sampling import Sampling
 from samebits.engine.scheduler import Scheduler
 from samebits.engine.sizing import Sizing
 from samebits.layers.batch import page_size
+from samebits.layers.versions import Version
 from samebits.models import Model
 from samebits.models.checks import batch_tokens, check_count
 from samebits.ops.backend import exact_settings
@@ -92,11 +93,13 @@ class Engine:
         settings = list(sampling) if isinstance(sampling, Sequence) else [sampling or Sampling()] * len(prompts)
         if len(settings) != len(prompts):
             raise ValueError(f"got {len(settings)} Sampling settings for {len(prompts)} prompts")
-        tally = Tally()
+        tally, versions = Tally(), cache(self.model.version_of)
         requests = [
             request
             for i, (prompt, setting) in enumerate(zip(prompts, settings, strict=True))
-            for request in self._requests(prompt, setting, f"prompt {i}", tools, chat_template_kwargs, tally.add)
+            for request in self._requests(
+                prompt, setting, f"prompt {i}", tools, chat_template_kwargs, versions, tally.add
+            )
         ]
         self._orders.append(partial(self._scheduler.add, requests))
         try:
@@ -126,7 +129,9 @@ class Engine:
             with contextlib.suppress(RuntimeError):  # the caller's loop has closed
                 loop.call_soon_threadsafe(queue.put_nowait, item)
 
-        requests = self._requests(prompt, sampling or Sampling(), "the prompt", tools, chat_template_kwargs, deliver)
+        requests = self._requests(
+            prompt, sampling or Sampling(), "the prompt", tools, chat_template_kwargs, self.model.version_of, deliver
+        )
         self._orders.append(partial(self._scheduler.add, requests))
         self._wake()
         try:
@@ -188,6 +193,7 @@ class Engine:
         what: str,
         tools: Tools | None,
         template: Mapping[str, Any] | None,
+        version_of: Callable[[str | None], Version | None],
         deliver: Callable[[Delta | Exception], None],
     ) -> list[Request]:
         model = self.model
@@ -207,7 +213,7 @@ class Engine:
                 f"do not fit in cache_tokens={self._pool.tokens}"
             )
         seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
-        keys, version = noise_keys(seed, ids, sampling.n), model.version_of(sampling.adapter)
+        keys, version = noise_keys(seed, ids, sampling.n), version_of(sampling.adapter)
         return [Request(model, ids, sampling, seed, index, key, version, deliver) for index, key in enumerate(keys)]
 
     def _abort(self, requests: Iterable[Request]) -> None:

@@ -15,6 +15,7 @@ from samebits.layers.weights import Op
 from samebits.ops.lora import Factors
 
 Part = Literal["model", "indexer"]  # each learns from a loss of its own
+_PIECE = 1 << 24  # elements at a time, which bounds temporaries
 
 
 def part_of(name: str) -> Part:
@@ -51,8 +52,9 @@ class Adapter(nn.Module):
             self.flat[part] = torch.empty(size, dtype=torch.float32, device=device)
             for name, view in self.views(part, self.flat[part]).items():
                 view.copy_(tensors[name].detach())
-                self.weights[name] = self._parameters[name] = nn.Parameter(view, trainable)
-        self._published: tuple[int, Version] | None = None
+                self.weights[name] = self._parameters[name.replace(".", "/")] = nn.Parameter(view, trainable)
+        self.learnt: set[Part] = set()  # the parts that a trainer has changed
+        self._published: tuple[list[int], Version] | None = None
 
     def views(self, part: Part, flat: Tensor) -> dict[str, Tensor]:
         """A buffer like that part's, by name."""
@@ -79,7 +81,11 @@ class Adapter(nn.Module):
     def version(self, modules: Sequence[Op], rack: Rack, dtype: torch.dtype) -> Version:
         """The weights as they are now. They are published anew after any change in place."""
         with self.lock:
-            changes = sum(flat._version for flat in self.flat.values())
+            changes = [flat._version for flat in self.flat.values()]
+            if self.trainable:  # fused optimizers and `.data` get past that counter
+                changes += [
+                    int(sum(x.sum() for x in flat.view(torch.int32).split(_PIECE))) for flat in self.flat.values()
+                ]
             if self._published is None or self._published[0] != changes:
                 if not all(flat.isfinite().all() for flat in self.flat.values()):
                     raise FloatingPointError("the adapter has weights that are not finite")
@@ -109,7 +115,9 @@ class Gradients:
     """The exact sums for the tensors of a version that learn, as views of one `total`."""
 
     def __init__(self, version: Version, parts: Collection[Part], rack: Rack) -> None:
-        learning = {key: _tensors(each) for key, each in version.tensors.items() if part_of(key) in parts}
+        learning = {
+            key: _tensors(each) for part in parts for key, each in version.tensors.items() if part_of(key) == part
+        }
         size = sum(tensor.numel() for tensors in learning.values() for tensor in tensors)
         self.version, self.parts, self.total = version, parts, ops.ExactSum.zeros([size], rack.device)
         self._shapes = {key: [tensor.shape for tensor in tensors] for key, tensors in learning.items()}
@@ -127,5 +135,13 @@ class Gradients:
 
     def values(self, factors: Mapping[Part, float]) -> dict[str, list[Tensor]]:
         """The sums, each converted once, and times its part's factor."""
-        sums = self._views(self.total.value(torch.float64))
-        return {key: [(each * factors[part_of(key)]).float() for each in tensors] for key, tensors in sums.items()}
+        flat, first = torch.empty_like(self.total.low, dtype=torch.float32), 0
+        for part in self.parts:
+            stop = first + sum(
+                x.numel() for key, shapes in self._shapes.items() if part_of(key) == part for x in shapes
+            )
+            for at in range(first, stop, _PIECE):
+                piece = slice(at, min(at + _PIECE, stop))
+                flat[piece] = self.total.at(piece).value(torch.float64).mul_(factors[part])
+            first = stop
+        return self._views(flat)

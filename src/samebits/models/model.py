@@ -40,6 +40,7 @@ class Model(nn.Module):
         self.numerics = Numerics()
         self.chat: str | None = None
         self.source = self.model_type = ""
+        self.wrapped = False  # as the text part of a larger model
         self.ops = [module for module in self.modules() if isinstance(module, Op)]
         self.rack = Rack(self.device)
         self.adapters: dict[str, Adapter] = {}

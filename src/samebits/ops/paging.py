@@ -133,7 +133,7 @@ def page_table(pages: Sequence[Sequence[int]], width: int) -> NDArray[np.int32]:
 def stage(arrays: Sequence[NDArray[Any]], device: torch.device) -> tuple[Tensor, list[int]]:
     """The arrays' bytes in one host buffer, which `device` can copy without waiting, and each one's offset."""
     offsets = [0, *accumulate(-(-array.nbytes // 16) * 16 for array in arrays)]
-    buffer = torch.empty(offsets[-1], dtype=torch.uint8, pin_memory=device.type == "cuda")
+    buffer = torch.empty(offsets[-1], dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
     raw = buffer.numpy()
     for array, offset in zip(arrays, offsets, strict=False):
         raw[offset : offset + array.nbytes] = array.reshape(-1).view(np.uint8)

@@ -38,6 +38,7 @@ class Example:
     old_logprobs: Tensor | None
     advantages: Tensor | None
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         token_ids: Sequence[int] | Tensor,

@@ -47,10 +47,16 @@ class PolicyLoss:
 
     def __call__(self, logprobs: Tensor, example: Example | _Joined, base: Tensor | None = None) -> Tensor:
         assert example.old_logprobs is not None and example.advantages is not None
-        ratio, low = (logprobs - example.old_logprobs).exp(), math.inf if self.clip is None else self.clip
-        high = low if self.clip_high is None else self.clip_high
-        clipped = torch.where(example.advantages < 0, ratio.clamp(min=1 - low), ratio.clamp(max=1 + high))
-        loss = -clipped * example.advantages
+        change, low = logprobs - example.old_logprobs, math.inf if self.clip is None else self.clip
+        least, most = (
+            math.log1p(-low) if low < 1 else -math.inf,
+            math.log1p(low if self.clip_high is None else self.clip_high),
+        )
+        # Clipping comes before `exp`, whose overflow would spoil even a gradient of zero.
+        loss = (
+            -torch.where(example.advantages < 0, change.clamp(min=least), change.clamp(max=most)).exp()
+            * example.advantages
+        )
         if self.kl:
             if base is None:
                 raise ValueError("a PolicyLoss with kl needs the base model's log-probs")
@@ -87,10 +93,10 @@ NAMED: dict[str, Function] = {
 
 
 def named(loss: str | Function) -> Function:
-    if callable(loss):
+    if callable(loss) and not isinstance(loss, type):
         return loss
     if not isinstance(loss, str) or loss not in NAMED:
-        raise ValueError(f"loss must be {', '.join(NAMED)}, a PolicyLoss or a function, not {loss!r}")
+        raise ValueError(f"loss must be {', '.join(NAMED)}, a PolicyLoss(...) or a function, not {loss!r}")
     return NAMED[loss]
 
 
@@ -119,6 +125,6 @@ def _weighted(function: Function, logprobs: Tensor, example: Any) -> tuple[Tenso
         raise ValueError(f"a loss must return a tensor with one value for each of the {len(leaf)} log-probs, not {got}")
     terms = (losses.float() * example.weights).where(example.weights != 0, 0.0)
     (gradient,) = torch.autograd.grad(terms.sum(), leaf, allow_unused=True) if terms.requires_grad else (None,)
-    if gradient is None:
+    if gradient is None and terms.any():
         raise ValueError("the loss does not depend on the log-probs that it was given")
-    return terms.detach(), gradient
+    return terms.detach(), torch.zeros_like(logprobs) if gradient is None else gradient

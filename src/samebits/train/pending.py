@@ -43,8 +43,9 @@ class Pending:
         wanted: dict[Part, bool] = {"model": not (indexer and indexer.warmup), "indexer": indexer is not None}
         parts = [part for part in adapter.flat if wanted[part]]
         if not parts or (indexer and "indexer" not in parts):
+            missing = "indexer_loss" if indexer else "LoRA"
             raise ValueError(
-                "indexer_loss must be given when the Trainer is made, if and only if an indexer is to learn"
+                f"this adapter has nothing for this step to train; give {missing} when the Trainer is made"
             )
         self.model, self.adapter, self.normalize, self.indexer = model, adapter, normalize, indexer
         self.sums, self.totals, self._changes = (

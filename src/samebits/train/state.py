@@ -1,32 +1,41 @@
 """A trainer's weights and optimizer, and their files."""
 
+import warnings
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from samebits.checkpoint import peft
-from samebits.checkpoint.adapters import adapter_writers, read_tensors, tensor_writer
-from samebits.checkpoint.atomic import write_files
+from samebits.checkpoint.adapters import read_tensors, tensor_writer, write_adapter
 from samebits.checkpoint.files import CheckpointError
 from samebits.layers.targets import of_indexer
 from samebits.models import Model
-from samebits.models.adapter import Adapter, factor_names
+from samebits.models.adapter import Adapter, Part, factor_names
 from samebits.train.lora import LoRA
-from samebits.train.optimizer import Moments
+from samebits.train.optimizer import AdamW, Moments
 
 STATE = "training_state.safetensors"
 FILES = (peft.CONFIG, peft.WEIGHTS, STATE)
 
 
 def starting_adapter(model: Model, name: str, lora: LoRA | None, indexer: bool) -> Adapter:
-    """It goes on from an adapter that was loaded, and without `lora` from one that was trained too."""
+    """It goes on from an adapter that was loaded, and without `lora` from one that was trained too.
+
+    An indexer that was warmed up is kept under a new `lora`.
+    """
     held = model.adapters.get(name)
-    if held is None or (lora is not None and held.trainable):
+    warmed = held is not None and {"indexer"} == (held.learnt if held.trainable else set(held.flat))
+    if held is None or (lora is not None and (held.trainable or warmed)):
         tensors, alphas = (lora or LoRA()).start(model)
-        if not indexer and any(map(of_indexer, tensors)):
+        if held is not None and warmed:
+            tensors, alphas = _with_indexer(tensors, held.weights), _with_indexer(alphas, held.alphas)
+        elif not indexer and any(map(of_indexer, tensors)):
             raise ValueError("LoRA on the indexer learns only from its own loss; give indexer_loss=IndexerLoss()")
+        elif held is not None and held.learnt:
+            warnings.warn(f"a new LoRA replaces the trained adapter {name!r}; leave it out to go on", stacklevel=4)
     else:
         tensors, alphas = dict(held.weights), held.alphas
         ranks = {tensors[factor_names(module)[0]].shape[-2] for module in alphas}
@@ -42,11 +51,38 @@ def starting_adapter(model: Model, name: str, lora: LoRA | None, indexer: bool) 
     return Adapter(tensors, alphas, model.device, trainable=True)
 
 
+def _with_indexer(new: Mapping[str, Any], old: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: x for key, x in new.items() if not of_indexer(key)} | {
+        key: x for key, x in old.items() if of_indexer(key)
+    }
+
+
+def _mark(folder: Path) -> tuple[int, ...] | None:
+    """Tells one save in a folder from the next."""
+    found = (folder / STATE).stat() if (folder / STATE).exists() else None
+    return found and (found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns)
+
+
 class State:
     def __init__(self, model: Model, adapter: Adapter) -> None:
         self.model, self.adapter, self.steps = model, adapter, 0
         self.moments = {part: Moments(torch.zeros_like(x), torch.zeros_like(x)) for part, x in adapter.flat.items()}
-        self._folders: set[Path] = set()  # that hold this very run
+        self._own: set[tuple[int, ...] | None] = set()  # marks of the saves that this very run has made or read
+        self._torn = False
+
+    def check_whole(self) -> None:
+        if self._torn:
+            raise RuntimeError("an update was interrupted, so the weights are neither old nor new; load a save")
+
+    def update(self, gradients: Mapping[Part, torch.Tensor], optimizer: AdamW, lr: float, gain: float) -> None:
+        self._torn = True
+        for part, gradient in gradients.items():
+            optimizer.update(self.adapter.flat[part], gradient, self.moments[part], lr, gain)
+        self.adapter.learnt |= gradients.keys()
+        self.steps, self._torn = self.steps + 1, False
+
+    def _settings(self, optimizer: AdamW) -> dict[str, Any]:
+        return {"dtype": str(self.model.dtype), **asdict(optimizer), "betas": list(optimizer.betas)}
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         return {
@@ -60,20 +96,30 @@ class State:
             for name, view in self.adapter.views(part, flat).items()
         }
 
-    def save(self, folder: Path, overwrite: bool, notes: Mapping[str, Any]) -> None:
+    def save(self, folder: Path, optimizer: AdamW, overwrite: bool, notes: Mapping[str, Any]) -> None:
         """The state's file has the weights too, so it is whole by itself, whichever other file a crash leaves old."""
-        if not overwrite and folder.resolve() not in self._folders and any((folder / x).exists() for x in FILES):
-            raise FileExistsError(f"{folder} holds another adapter; give overwrite=True to replace it")
+        self.check_whole()
+        if not overwrite and _mark(folder) not in self._own and any((folder / name).exists() for name in FILES):
+            raise FileExistsError(
+                f"{folder} holds a save that is not this trainer's; give overwrite=True to replace it"
+            )
+        facts = {
+            "model_type": self.model.model_type,
+            "alphas": self.adapter.alphas,
+            "settings": self._settings(optimizer),
+        }
         counts = {"steps": self.steps, "updates": {part: moments.steps for part, moments in self.moments.items()}}
-        state = tensor_writer(self._tensors(), self.model.numerics, alphas=self.adapter.alphas, notes=notes, **counts)
-        write_files(folder, {**adapter_writers(self.model, self.adapter), STATE: state})
-        self._folders.add(folder.resolve())
+        state = tensor_writer(self._tensors(), self.model.numerics, notes=notes, **facts, **counts)
+        write_adapter(folder, self.model, self.adapter, {STATE: state})
+        self._own.add(_mark(folder))
 
-    def load(self, folder: Path) -> dict[str, Any]:
+    def load(self, folder: Path, optimizer: AdamW) -> dict[str, Any]:
         if not (folder / STATE).is_file():
             hint = "; to start from its adapter, give adapter= to samebits.load" * (folder / peft.WEIGHTS).exists()
             raise CheckpointError(f"{folder} has no {STATE}{hint}")
         (saved, notes), own = read_tensors(folder / STATE), self._tensors()
+        if notes.get("model_type") != self.model.model_type:
+            raise CheckpointError(f"{folder} is for {notes.get('model_type')}, not {self.model.model_type}")
         if notes.get("numerics") != self.model.numerics:
             raise CheckpointError(f"{folder} was trained under {notes.get('numerics')}, not {self.model.numerics}")
         for name in sorted(saved.keys() | own.keys(), reverse=True):
@@ -86,10 +132,15 @@ class State:
                 raise CheckpointError(f"{name} in {folder / STATE} is not finite")
         if notes["alphas"] != self.adapter.alphas:
             raise CheckpointError(f"{folder} was trained with another LoRA alpha")
+        for name, value in self._settings(optimizer).items():
+            if notes["settings"][name] != value:
+                warnings.warn(f"{folder} was trained with {name} {notes['settings'][name]}, not {value}", stacklevel=4)
+        self._torn = True
         for name, view in own.items():
             view.copy_(saved[name])
         self.steps = notes["steps"]
         for part, moments in self.moments.items():
             moments.steps = notes["updates"][part]
-        self._folders.add(folder.resolve())
+        self.adapter.learnt = {part for part, moments in self.moments.items() if moments.steps}
+        self._own, self._torn = {_mark(folder)}, False
         return notes["notes"]

@@ -25,7 +25,7 @@ _LARGEST = 1e19  # a gradient's square must fit in fp32
 
 
 class Step(NamedTuple):
-    loss: float
+    loss: float  # NaN if the gradients came from `model.logprobs` alone
     grad_norm: float  # before clipping
     lr: float
     indexer_loss: float | None
@@ -41,6 +41,7 @@ class Trainer:
     `recompute` keeps only each layer's input between the forward and the backward pass.
     """
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         model: Model,
@@ -82,6 +83,7 @@ class Trainer:
         """A copy of the fp32 weights, by their names in PEFT."""
         return by_expert({name: weight.detach().clone() for name, weight in self.adapter.weights.items()})
 
+    @torch.inference_mode(False)
     def forward_backward(
         self,
         examples: Iterable[Example],
@@ -95,14 +97,18 @@ class Trainer:
         `(logprobs, example)` and returns a loss for each token.
         """
         self._check_attached()
+        self._state.check_whole()
+        if isinstance(examples, Example):
+            raise ValueError("forward_backward takes a list of examples: wrap a single one in a list")
         settings = self.model.publish(self.adapter), _check_normalize(normalize or self.normalize), self.indexer_loss
         pending = self._pending or Pending(self.model, self.adapter, *settings)
         pending.check(*settings)
         size = batch_tokens(self.micro_batch_tokens, self.model.device, "micro_batch_tokens")
         result = pending.add(list(examples), losses.named(loss), size, self.recompute)
-        self._pending = pending
+        self._pending = pending if result.logprobs else self._pending
         return result
 
+    @torch.inference_mode(False)
     def gradients(self) -> dict[str, Tensor]:
         """The step's gradients so far, by name: fp32, normalised and not clipped."""
         flat = self._gradients()
@@ -124,6 +130,7 @@ class Trainer:
         self._pending = None
         self.adapter.zero_grad()
 
+    @torch.inference_mode(False)
     def step(self, lr: float | None = None) -> Step:
         """Update the weights, and publish them as a new version.
 
@@ -131,15 +138,17 @@ class Trainer:
         leaves the weights and the optimizer as they were.
         """
         self._check_attached()
+        self._state.check_whole()
         rate = check_amount(lr if lr is not None else self.lr(self.steps) if callable(self.lr) else self.lr, "lr")
         gradients = self._gradients()
         if not gradients:
             raise RuntimeError("there are no gradients to step with; call forward_backward first")
-        loss, indexer_loss = self._pending.losses() if self._pending else (0.0, None)
+        loss, indexer_loss = self._pending.losses() if self._pending else (math.nan, None)
         length = norm(gradients.values())
         gain = min(1.0, self.max_grad_norm / length) if self.max_grad_norm and length else 1.0
+        finite = length * gain < _LARGEST and (self._pending is None or math.isfinite(loss))
         self.zero_grad()
-        if not (math.isfinite(loss + length) and length * gain < _LARGEST):
+        if not finite:
             named = (x for part, flat in gradients.items() for x in self.adapter.views(part, flat).items())
             where = next((f", as in {name}" for name, each in named if not each.isfinite().all()), "")
             raise FloatingPointError(
@@ -147,23 +156,22 @@ class Trainer:
                 "The weights and the optimizer are as they were"
             )
         with self.adapter.lock:
-            for part, gradient in gradients.items():
-                self.optimizer.update(self.adapter.flat[part], gradient, self._state.moments[part], rate, gain)
-            self._state.steps += 1
+            self._state.update(gradients, self.optimizer, rate, gain)
             return Step(loss, length, rate, indexer_loss, self.model.publish(self.adapter).number)
 
     def save(self, folder: str | Path, *, overwrite: bool = False, notes: Mapping[str, Any] | None = None) -> None:
         """Write the adapter in PEFT's format, and the optimizer's state. `notes`, for JSON, come back from `load`.
 
-        A folder that holds an adapter which this trainer neither saved nor loaded needs `overwrite`.
+        A folder that holds a save which this trainer neither saved nor loaded needs `overwrite`.
         """
-        self._state.save(Path(folder).expanduser(), overwrite, dict(notes or {}))
+        self._state.save(Path(folder).expanduser(), self.optimizer, overwrite, dict(notes or {}))
 
+    @torch.inference_mode(False)
     def load(self, folder: str | Path) -> dict[str, Any]:
         """Go on from a save of a trainer with the same LoRA and `Numerics`. The step's gradients are dropped."""
         self._check_attached()
         with self.adapter.lock:
-            notes = self._state.load(Path(folder).expanduser())
+            notes = self._state.load(Path(folder).expanduser(), self.optimizer)
             self.model.publish(self.adapter)
         self.zero_grad()
         return notes

@@ -26,8 +26,8 @@ class _Comparison:
     def __init__(self, weights: Tensor, student: Student, teacher: Teacher) -> None:
         self.q, self.cache = plain(student.q), plain(student.keys.cache)
         taught = queries_of(teacher.q, teacher.q_rope), plain(teacher.keys.cache), aligned(teacher.lse), teacher.scale
-        # Narrow heads leave no loop around the two products, and ptxas 12.8 then gives the second `wgmma` an address
-        # from a register that nothing has written. Two warps use `mma`.
+        # Narrow heads leave no loop around the two products, and ptxas 12.8 then gives the second `wgmma` an
+        # address from a register that nothing has written. Two warps use `mma`.
         self.warps = 4 if min(teacher.q.shape[2], self.q.shape[2]) > 64 else 2
         self.operands = *taught, queries_of(self.q), self.cache, aligned(weights), student.scale
 
@@ -35,7 +35,18 @@ class _Comparison:
         """Fill the results that are given, which start at the first of these rows."""
         logits, length = self.q.new_empty(len(rows), 2, lists[0].shape[1], dtype=torch.float32), lists[0].shape[1]
         grid, stages = (len(rows) * cdiv(length, KEYS),), 3 if chip().shared > 200_000 else 2
-        launch(_logits, grid, *self.operands, *lists, logits, rows.start, length, KEYS=KEYS, warps=self.warps, stages=stages)
+        launch(
+            _logits,
+            grid,
+            *self.operands,
+            *lists,
+            logits,
+            rows.start,
+            length,
+            KEYS=KEYS,
+            warps=self.warps,
+            stages=stages,
+        )
         launch(_divergence, (len(rows),), logits, lists[1], loss, excess, length, BLOCK=512)
 
 
