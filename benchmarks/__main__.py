@@ -11,7 +11,17 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import attention, attention_backward, latent, latent_backward, models, products, selection, training
+from benchmarks import (
+    attention,
+    attention_backward,
+    latent,
+    latent_backward,
+    models,
+    products,
+    quantized,
+    selection,
+    training,
+)
 from benchmarks.result import Result
 
 GPU_GROUPS = {
@@ -22,6 +32,9 @@ GPU_GROUPS = {
     "sparse-backward": attention_backward.sparse,
     "linear": products.linear,
     "experts": products.experts,
+    "packed-linear": quantized.linear,
+    "packed-experts": quantized.experts,
+    "dequantize": quantized.dequantize,
     "token-sparse": latent.attention,
     "token-sparse-backward": latent_backward.attention,
     "lightning-loss": latent_backward.loss,

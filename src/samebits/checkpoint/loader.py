@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from samebits.checkpoint import tensors
+from samebits.checkpoint import peft, tensors
 from samebits.checkpoint.adapters import attach, fit, read_adapter
 from samebits.checkpoint.builtin import BUILTIN
 from samebits.checkpoint.drawing import draw, drawn_blocks, drawn_packing
@@ -23,6 +23,7 @@ from samebits.numerics import Numerics
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
+@torch.inference_mode(False)
 def load(
     source: str | Path,
     *,
@@ -42,6 +43,8 @@ def load(
     """
     place = choose_device(device)
     files = None if is_builtin(source) else Files(source, revision, trust_remote_code)
+    if files and files.has(peft.CONFIG) and not files.has("config.json"):
+        raise CheckpointError(f"{source} holds an adapter; load its base model, and give this as the adapter")
     options = BUILTIN[str(source)] if files is None else files.json("config.json")
     (family, config), quantization = configure(options), read_quantization(options)
     precision = _dtype(dtype, options, place)
@@ -84,7 +87,7 @@ def load(
     if storages:
         _check(build(family, config, precision, numerics, "meta", storages), place)
     model = build(family, config, precision, numerics, place, storages)
-    model.source = str(source)
+    model.source, model.wrapped = str(source), "text_config" in options
     if place.type == "meta":
         return model
     if files is None:

@@ -26,8 +26,8 @@ class _Comparison:
     def __init__(self, weights: Tensor, student: Student, teacher: Teacher) -> None:
         self.q, self.cache = plain(student.q), plain(student.keys.cache)
         taught = queries_of(teacher.q, teacher.q_rope), plain(teacher.keys.cache), aligned(teacher.lse), teacher.scale
-        # Narrow heads leave no loop around the two products, and ptxas 12.8 then gives the second `wgmma` an address
-        # from a register that nothing has written. Two warps use `mma`.
+        # Narrow heads leave no loop around the two products, and ptxas 12.8 then gives the second `wgmma` an
+        # address from a register that nothing has written. Two warps use `mma`.
         self.warps = 4 if min(teacher.q.shape[2], self.q.shape[2]) > 64 else 2
         self.operands = *taught, queries_of(self.q), self.cache, aligned(weights), student.scale
 
