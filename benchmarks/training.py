@@ -52,6 +52,7 @@ def sliced(family: str) -> Iterator[Result]:
         ours = timeit.timeit(step, number=1) if length == 131072 else wall_seconds(step, 1 if length > 4096 else 3)
         yield Result(f"{name}, step, {count} x {length:,}, {torch.cuda.max_memory_allocated() / 2**30:.0f} GiB", ours)
     for what, targets, loss in [("routed experts", ("experts",), None), ("indexer loss", (), samebits.IndexerLoss())]:
+        model.unload_adapter()
         lora = samebits.LoRA(16, targets=(*samebits.LoRA().targets, *targets))
         ours = wall_seconds(
             partial(_pass, samebits.Trainer(model, lora, indexer_loss=loss), examples(1, 4096), True), 3

@@ -58,6 +58,12 @@ def _rows(
 
 
 @triton.jit
+def _words(columns: tl.tensor, PER: tl.constexpr) -> tl.tensor:
+    """Written so that the compiler knows that they come in fours."""
+    return columns if PER == 1 else columns // (4 * PER) * 4
+
+
+@triton.jit
 def _block(
     w: "Source",
     matrix: tl.tensor,
@@ -110,7 +116,7 @@ def _chain(
     for k in tl.range(0, K, BK, num_stages=STAGES):
         a = _rows(x, corner, offsets, live, k, K, BK, RAGGED_K)
         if TRANSPOSED:
-            b = _block(w, matrix, k, column // PER, K, N // PER, BK, BN // PER, 1, True)
+            b = _block(w, matrix, k, _words(column, PER), K, _words(N, PER), BK, BN // PER, 1, True)
             if scales is not None:
                 rows = k + tl.arange(0, BK)
                 b = as_operand(
@@ -118,7 +124,7 @@ def _chain(
                 )
             total = tl.dot(a, b, total)
         else:
-            b = _block(w, matrix, column, k // PER, N, K // PER, BN, BK // PER, PARTS, RAGGED_K)
+            b = _block(w, matrix, column, _words(k, PER), N, _words(K, PER), BN, BK // PER, PARTS, RAGGED_K)
             if SWAPPED:
                 rows = column + tl.arange(0, BN)
                 b = decoded(scales, b, block_scales(scales, matrix, rows, rows < N, k, BK), a.dtype)
@@ -163,7 +169,7 @@ def _fp8_chain(
     tl.assume(K > 0)
     for k in range(0, K, BK):
         a = _rows(x, corner, offsets, live, k, K, BK, False)
-        b = _block(w, matrix, column, k // PER, N, K // PER, BN, BK // PER, 1, False)
+        b = _block(w, matrix, column, _words(k, PER), N, _words(K, PER), BN, BK // PER, 1, False)
         step = tl.minimum(k + BK, K - BK) // BK
         factor = tl.max(ahead, 1)[None, :] if SWAPPED else ahead
         ahead = tl.load(inputs[:, None] + step + copies, mask=live[:, None], other=0.0)

@@ -85,15 +85,15 @@ CODED = {
     },
     "widened": {
         16: Tiles(16, 64, FP8_STEP, 4, 6),
-        32: Tiles(32, 64, FP8_STEP, 4, 4, True),
+        32: Tiles(32, 128, FP8_STEP, 4, 4, True),
         64: Tiles(64, 128, FP8_STEP, 4, 4, True),
-        128: Tiles(128, 128, FP8_STEP, 8, 4, True),
+        128: Tiles(128, 64, FP8_STEP, 4, 4, True),
     },
     "decoded": {
-        16: Tiles(16, 64, 128, 4, 5),
+        16: Tiles(16, 64, 256, 4, 3),
         32: Tiles(32, 64, 128, 4, 4, True),
         64: Tiles(64, 128, 128, 4, 3, True),
-        128: Tiles(128, 128, 128, 8, 3, True),
+        128: Tiles(128, 256, 128, 8, 3, True),
     },
     "transposed": {
         16: Tiles(16, 128, 64, 4, 4),
@@ -111,7 +111,9 @@ def coded_tiles(rows: int, weight: Quantized, transposed: bool) -> Tiles:
     tiles = CODED[way][rows]
     if way in ("transposed", "decoded") and not chip().wgmma:
         return tiles._replace(n=min(tiles.n, 128), k=64, stages=2, bulk=False)
-    room = (chip().shared - 24 * 1024) // ((tiles.m * (1 if packed and not transposed else 2) + tiles.n) * tiles.k)
+    room = (chip().shared - 24 * 1024) // (
+        (tiles.m * (1 if packed and not transposed else 2) + tiles.n // weight.blocks.per_byte) * tiles.k
+    )
     return tiles._replace(stages=max(1, min(tiles.stages, room)), bulk=tiles.bulk and chip().hopper)
 
 
