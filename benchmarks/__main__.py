@@ -11,7 +11,17 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import attention, attention_backward, latent, latent_backward, models, products, selection, training
+from benchmarks import (
+    attention,
+    attention_backward,
+    latent,
+    latent_backward,
+    loading,
+    models,
+    products,
+    selection,
+    training,
+)
 from benchmarks.result import Result
 
 GPU_GROUPS = {
@@ -28,6 +38,7 @@ GPU_GROUPS = {
     "lightning": latent.indexer,
     "topk": selection.topk,
     "sampling": selection.sampling,
+    "loading": loading.loading,
     **{f"slice-{family}": partial(models.sliced, family) for family in models.SLICES},
     **{f"train-{family}": partial(training.sliced, family) for family in training.SLICES},
 }

@@ -1,8 +1,9 @@
 """Writing files so that a crash leaves each of them whole."""
 
+import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 
@@ -19,6 +20,26 @@ def write_files(folder: Path, writers: Mapping[str, Callable[[Path], object]]) -
         for name in writers:
             Path(scratch, name).replace(folder / name)
     _flush(folder)
+
+
+@contextlib.contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Yields a hidden folder beside it, which takes its name if all goes well."""
+
+    def refuse_existing() -> None:
+        if os.path.lexists(folder):
+            raise FileExistsError(f"{folder} already exists")
+
+    refuse_existing()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.writing-", dir=folder.parent) as scratch:
+        (unfinished := Path(scratch, folder.name)).mkdir()
+        yield unfinished
+        for path in *unfinished.rglob("*"), unfinished:
+            _flush(path)
+        refuse_existing()
+        unfinished.rename(folder)
+    _flush(folder.parent)
 
 
 def _flush(path: Path) -> None:

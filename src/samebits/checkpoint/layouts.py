@@ -50,7 +50,7 @@ def recognise(
 def scaled_shape(name: str, stored: Mapping[str, Stored]) -> tuple[int, ...] | None:
     """The shape of the matrix whose codes these are, if they are: for one that the model has no place for."""
     tensor = stored[name]
-    per_element = {"F8_E4M3": 1, "I8": 2, "U8": 2, "I32": 8}.get(tensor.dtype)
+    per_element = {"F8_E4M3": 1, "I8": 2, "U8": 2, "I32": 8 * name.endswith("_packed")}.get(tensor.dtype)
     if not per_element or len(tensor.shape) != 2 or not name.endswith((".weight", ".weight_packed")):
         return None
     return tensor.shape[0], tensor.shape[1] * per_element

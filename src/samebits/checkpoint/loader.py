@@ -72,7 +72,8 @@ def load(
         storages = {name: layout.storage for name, layout in plan.layouts.items() if layout.storage}
     if numerics.activations:
         rounding = {name: quantization.with_inputs(storage) for name, storage in storages.items()}
-        if rounding == storages and not (files and place.type == "meta" and quantization.roundable):
+        unread = files is not None and place.type == "meta"
+        if rounding == storages and not (unread and (quantization.dynamic or quantization.fp4)):
             problem = "activations='fp8', but this model has no FP8, MXFP8 or MXFP4 matrix"
             if chosen:
                 raise ValueError(f"numerics has {problem}")

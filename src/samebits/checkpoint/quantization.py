@@ -5,12 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch
-
 from samebits import ops
 from samebits.checkpoint.files import CheckpointError
 from samebits.layers.storage import Scaled, Storage
 from samebits.models.config import expect
+from samebits.ops.scaled import MXFP8
 
 _METHODS = ("fp8", "mxfp8", "compressed-tensors", "exl3")
 _PROJECTION = re.compile(r".*(_proj|_proj_with_mqa|\.wk|\.wq_b)\.weight")
@@ -29,14 +28,18 @@ class Quantization(NamedTuple):
     block: tuple[int, int] = (128, 128)  # of FP8
     group: int = 32  # of INT4
     powers: bool = False  # whether block FP8's scales, and those of its inputs, are powers of 2
-    roundable: bool = False  # whether the config speaks of matrices that can take FP8 inputs
-    dynamic: bool = False  # whether they were made for them
+    fp4: bool = False  # whether compressed-tensors' codes are MXFP4
+
+    @property
+    def dynamic(self) -> bool:
+        """Whether the checkpoint was made for FP8 inputs."""
+        return self.method in ("fp8", "mxfp8")
 
     def with_inputs(self, storage: Storage) -> Storage:
         """Under `Numerics(activations="fp8")`."""
         if not isinstance(storage, Scaled) or storage.blocks.codes == "int4":
             return storage
-        if storage.blocks == ops.Blocks("e4m3", 1, 32, torch.uint8):
+        if storage.blocks == MXFP8:
             return storage._replace(inputs=ops.Format("e4m3", 32, "power of 2"))
         powers = self.powers or storage.blocks.codes == "e2m1"
         return storage._replace(inputs=ops.Format("e4m3", 128, "power of 2" if powers else "fp32"))
@@ -74,7 +77,7 @@ def _fp8(given: Mapping[str, Any]) -> Quantization:
     block = tuple(given.get("weight_block_size") or ((128, 128) if method == "fp8" else (1, 32)))
     if len(block) != 2 or not all(isinstance(size, int) and size > 0 for size in block):
         raise ValueError(f"weight_block_size must be two positive integers, not {list(block)}")
-    return Quantization(method, block, powers=given.get("scale_fmt") == "ue8m0", roundable=True, dynamic=True)
+    return Quantization(method, block, powers=given.get("scale_fmt") == "ue8m0")
 
 
 def _compressed(given: Mapping[str, Any]) -> Quantization:
@@ -88,4 +91,4 @@ def _compressed(given: Mapping[str, Any]) -> Quantization:
         sizes.add(int(weights["group_size"]))
     if len(sizes) != 1:
         raise ValueError(f"config_groups must have one group_size, not {sorted(sizes)}")
-    return Quantization("compressed-tensors", group=sizes.pop(), roundable=fp4)
+    return Quantization("compressed-tensors", group=sizes.pop(), fp4=fp4)

@@ -7,6 +7,7 @@ import typer
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from samebits.cli.check import check
+from samebits.cli.convert import convert
 from samebits.cli.generate import generate
 from samebits.cli.train import train
 
@@ -19,6 +20,7 @@ app = typer.Typer(
 app.command()(generate)
 app.command()(train)
 app.command()(check)
+app.command()(convert)
 
 
 def main() -> None:
