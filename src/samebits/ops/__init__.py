@@ -29,6 +29,7 @@ from samebits.ops.scaled import Blocks, dequantize
 from samebits.ops.select import topk
 from samebits.ops.softmax import linear_logprobs, logprobs
 from samebits.ops.trellis import Trellis
+from samebits.ops.trellis_moe import Situ, TrellisExperts, coupling_signs, trellis_experts
 
 __all__ = [
     "Blocks",
@@ -47,13 +48,16 @@ __all__ = [
     "Rope",
     "Rounded",
     "Routing",
+    "Situ",
     "Trellis",
+    "TrellisExperts",
     "add_norm",
     "attention",
     "block_loss",
     "block_scores",
     "block_sparse_attention",
     "compress",
+    "coupling_signs",
     "dequantize",
     "experts",
     "head_linear",
@@ -72,5 +76,6 @@ __all__ = [
     "token_scores",
     "token_sparse_attention",
     "topk",
+    "trellis_experts",
     "unpack",
 ]
