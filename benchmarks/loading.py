@@ -16,7 +16,7 @@ from samebits.checkpoint.quantization import quantizable
 from samebits.checkpoint.writing import Convention, Shards, write_json
 from samebits.layers.weights import Packing
 
-# Experts of DeepSeek-V4-Flash's size. Each format has as many as make about 1.7 GB.
+# Experts of DeepSeek-V4-Flash's size. Each format has as many as make about 1.2 GB.
 CONFIG = {
     "model_type": "qwen3_moe",
     "hidden_size": 4096,
@@ -25,7 +25,7 @@ CONFIG = {
     "num_hidden_layers": 2,
     "vocab_size": 4096,
 }
-EXPERTS = {"bf16": 16, "fp8": 32, "mxfp4": 64}
+EXPERTS = {"bf16": 10, "fp8": 20, "mxfp4": 40}
 
 
 def _write(folder: Path, to: str, device: torch.device) -> int:
@@ -52,7 +52,8 @@ def _ours(folder: Path, device: torch.device, activations: str | None) -> None:
     torch.cuda.synchronize()
 
 
-def loading(device: torch.device = torch.device("cuda:0")) -> Iterator[Result]:  # noqa: B008
+def loading() -> Iterator[Result]:
+    device = torch.device("cuda", torch.cuda.current_device())
     for to in EXPERTS:
         with tempfile.TemporaryDirectory() as scratch:
             size = _write(folder := Path(scratch), to, device) / 1e9

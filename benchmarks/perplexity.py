@@ -7,6 +7,8 @@ import argparse
 import tempfile
 from pathlib import Path
 
+from huggingface_hub.utils import disable_progress_bars
+
 import samebits
 from samebits.checkpoint.conversion import convert
 
@@ -16,6 +18,7 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.perplexity", description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    disable_progress_bars()
     source, text = parser.parse_args().model, Path(__file__).with_name("alice.txt").read_text("utf-8")
     print(f"{'weights':<9}{'inputs':<8}{'MB':>8}{'error':>8}{'tokens':>8}{'perplexity':>12}  {QUESTION[0]['content']}")
     for to in "bf16", "fp8", "mxfp8", "mxfp4":

@@ -118,7 +118,7 @@ def _distance(what: str, a: Sequence[Tensor], b: Sequence[Tensor]) -> Distance:
 def caveats(source: str | Path, model: Model) -> Iterator[str]:
     """Why the gap may be large though neither side is wrong."""
     if model.numerics.kv or model.numerics.index or model.numerics.activations:
-        yield "transformers rounds no cache, index operand or activation; compare with --kv none --index none"
+        yield "transformers rounds no cache or operand; compare with --kv none --index none --activations none"
     options = {} if is_builtin(source) else Files(source).json("config.json")
     if options.get("indexer_rope_interleave") not in (None, options.get("model_type") == "glm_moe_dsa"):
         yield "transformers ignores this config's indexer_rope_interleave, so it selects other keys"

@@ -52,11 +52,8 @@ def match(
         name: recognise(theirs, slots[name].shape, stored, quantization, slots[name].below > 0)
         for theirs, name in ours.items()
     }
-    if any(spelling.packing):
-        fused = (x for name, x in layouts.items() if "gate_up_proj" in name or ".down_proj" in name)
-        _refuse(
-            "gate and up must be apart to quantize tensor", (next(iter(x.names.values())) for x in fused if x.storage)
-        )
+    fused = (spelling(name) for name, layout in layouts.items() if layout.storage and "gate_up_proj" in name)
+    _refuse("a quantized gate and up must be stored apart: tensor", fused)
     claimed = {name for layout in layouts.values() for name in layout.names.values()}
     others, skipped = [name for name in stored if name not in claimed], re.compile(family.skipped(config))
     _refuse("the config has no place for tensor", (name for name in others if not skipped.fullmatch(name)))

@@ -83,10 +83,11 @@ class Quantized(Coded):
                 scales.repeat_interleave(repeats, dim).narrow(dim, 0, self.scales.shape[dim]) if repeats > 1 else scales
             )
         if self.tops is not None:
-            groups = codes.unflatten(-1, (-1, 16))
-            self.tops.copy_((scales * (groups & 0x77).any(-1)).amax(-1).clamp(min=WIDENED_RANGE))
+            groups = codes.contiguous().view(torch.int64).unflatten(-1, (-1, 2))  # words are quicker than bytes
+            used = (groups[..., 0] | groups[..., 1]) & 0x7777777777777777 != 0
+            self.tops.copy_((scales * used).amax(-1).clamp(min=WIDENED_RANGE))
             least = self.tops[..., None] - WIDENED_RANGE
-            codes = (groups * (scales >= least)[..., None]).flatten(-2)
+            codes = (groups * (scales >= least)[..., None]).flatten(-2).view(torch.uint8)
             scales = scales.clamp(least, self.tops[..., None])
         self.codes.copy_(codes if own.per_byte == 1 else self._reordered(codes, back=False))
         self.scales.copy_(scales)
@@ -94,7 +95,8 @@ class Quantized(Coded):
     def _reordered(self, codes: Tensor, back: bool) -> Tensor:
         """Thread `t` of 4 has the columns `8j + 2t + e` as nibble `4e + j`; if widened, `16j + 4t + e` as `4j + e`."""
         if self.tops is not None:
-            return codes.unflatten(-1, (-1, 4, 2, 2) if back else (-1, 2, 4, 2)).transpose(-3, -2).flatten(-4)
+            pairs = codes.view(torch.int16).unflatten(-1, (-1, 4, 2) if back else (-1, 2, 4))
+            return pairs.mT.flatten(-3).view(torch.uint8)
         nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
         if back:
             nibbles = nibbles.unflatten(-1, (-1, 4, 2, 4)).movedim(-1, -3).flatten(-4)
