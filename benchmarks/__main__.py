@@ -16,6 +16,7 @@ from benchmarks import (
     attention_backward,
     latent,
     latent_backward,
+    loading,
     models,
     products,
     quantized,
@@ -41,6 +42,7 @@ GPU_GROUPS = {
     "lightning": latent.indexer,
     "topk": selection.topk,
     "sampling": selection.sampling,
+    "loading": loading.loading,
     **{f"slice-{family}": partial(models.sliced, family) for family in models.SLICES},
     **{f"train-{family}": partial(training.sliced, family) for family in training.SLICES},
 }
