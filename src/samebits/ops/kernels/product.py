@@ -58,6 +58,17 @@ def _rows(
 
 
 @triton.jit
+def settled(total: tl.tensor) -> tl.tensor:
+    """Waits for a product whose left operand is in registers.
+
+    Triton would let it run on into the next step, whose decoding overwrites those registers while they are read.
+    """
+    if cuda_capability_geq(9, 0):
+        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], total.dtype, is_pure=False, pack=1)
+    return total
+
+
+@triton.jit
 def _words(columns: tl.tensor, PER: tl.constexpr) -> tl.tensor:
     """Written so that the compiler knows that they come in fours."""
     return columns if PER == 1 else columns // (4 * PER) * 4
@@ -130,7 +141,7 @@ def _chain(
                 b = decoded(scales, b, block_scales(scales, matrix, rows, rows < N, k, BK), a.dtype)
                 if cuda_capability_geq(10, 0) or not cuda_capability_geq(9, 0):  # `wgmma` never regroups K
                     b = as_operand(b, a.dtype)
-                total = tl.dot(b, a.T, total)
+                total = settled(tl.dot(b, a.T, total))
             else:
                 total = tl.dot(a, b.T, total)
     return total.T if SWAPPED else total
