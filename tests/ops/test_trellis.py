@@ -145,7 +145,7 @@ def test_exllamav3s_own_outputs(vectors, device):
             assert torch.equal(ring_states(given["trellis"].cpu()).short(), given["states"].cpu())
 
 
-@pytest.mark.parametrize(("rows", "parts", "depth"), [(5, (104, 136, 40), 200), (70, (64,), 2048)])
+@pytest.mark.parametrize(("rows", "parts", "depth"), [(5, (104, 136, 40), 200), (70, (64,), 1536)])
 def test_linear_and_its_gradients_match_float64(body, rows, parts, depth):
     stack, exact = random_weight(body, parts, depth, 2.5)
     assert_near(stack.dequantize(torch.float32), exact, 1e-6)
@@ -157,19 +157,25 @@ def test_linear_and_its_gradients_match_float64(body, rows, parts, depth):
     )
 
 
-def test_decoding_into_scratch_matches_decoding_in_place(body, monkeypatch):
+@pytest.mark.parametrize(
+    ("parts", "depth", "transposed"), [((104, 136), 128, False), ((104, 136), 128, True), ((64,), 1664, False)]
+)
+def test_the_kernels_ways_of_multiplying_match(body, monkeypatch, parts, depth, transposed):
+    """Decoded in place, with the segments in one program or in several, or decoded into scratch."""
     if not backend.runs_kernels(torch.device(body.device)):
-        pytest.skip("only kernels have two ways")
-    from samebits.ops.kernels import trellis_wide
+        pytest.skip("the reference has one way")
+    from samebits.ops.kernels import trellis_inner, trellis_wide
 
-    for parts, depth in [((104, 136), 128), ((128,), 2048)][: 1 if body.interpreted else 2]:
-        stack, _ = random_weight(body, parts, depth, oracle=False)
-        for transposed in False, True:
-            x, results = body.randn(20, 1, stack.shape[2 - transposed]), []
-            for wide in False, True:
-                monkeypatch.setattr(trellis_wide, "suits", lambda *_, wide=wide: wide)
-                results.append(stack.product(x, None, True, None, None, transposed))
-            assert_near(results[0], results[1].double(), 1e-4) if body.interpreted else assert_same_bits(*results)
+    stack, _ = random_weight(body, parts, depth, oracle=False)
+    x, results = body.randn(20, 1, stack.shape[2 - transposed]), []
+    for split, wide in [(False, False), (False, True), (True, False)][: 2 + (depth > 128)]:
+        monkeypatch.setattr(trellis_inner, "splits", lambda *_, split=split: split)
+        monkeypatch.setattr(trellis_wide, "suits", lambda *_, wide=wide: wide)
+        results.append(stack.product(x, None, True, None, None, transposed))
+        if body.interpreted:
+            assert_near(results[-1], results[0].double(), 1e-4)
+        else:
+            assert_same_bits(results[-1], results[0])
 
 
 @pytest.mark.parametrize("rows", [2, 20])
@@ -177,10 +183,11 @@ def test_experts_of_two_rates_and_their_gradients_match_float64(body, rows):
     (x, ids, weights), _ = mixture(body, rows, 4, 80, 48)
     firsts = [random_weight(body, (48, 48), 80, *how) for how in [(2, "mul1", 3), (3, "mcg", 1)]]
     gate_up, (down, last) = torch.cat([exact for _, exact in firsts]), random_weight(body, (80,), 48, count=4)
+    stacks = [stack for stack, _ in firsts]
 
     def ours(x, weights, *low):
         lora = ops.Lora.of(*low[:2], rows), ops.Lora.of(*low[2:], rows)
-        return ops.experts(x, ids, weights, [stack for stack, _ in firsts], down, SMOOTH, lora=lora)
+        return ops.experts(x, ids, weights, stacks, down, SMOOTH, lora=lora)
 
     def formula(x, weights, a, b, c, d):
         inner = gated(torch.einsum("rsnk,rk->rsn", (gate_up + b @ a)[ids], x), SMOOTH)
@@ -188,7 +195,11 @@ def test_experts_of_two_rates_and_their_gradients_match_float64(body, rows):
 
     low = *factors(body, gate_up, 20), *factors(body, last, 4)
     if rows == 2:
-        assert_near(ours(x, weights, *low), formula(*(t.double() for t in (x, weights, *low))), 2 * body.tolerance)
+        exact = formula(
+            x.double(), weights.double(), *(each.double() for each in low[:2]), *[0 * t.double() for t in low[2:]]
+        )
+        got = ops.experts(x, ids, weights, stacks, down, SMOOTH, lora=(ops.Lora.of(*low[:2], rows), None))
+        assert_near(got, exact, 2 * body.tolerance)
     else:
         assert_gradients_match(body, ours, formula, x, weights, *low)
 

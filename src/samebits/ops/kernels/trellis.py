@@ -68,7 +68,8 @@ def _product(
 ) -> None:
     rotated = rotate(x, weight, routes, spread, transposed)
     sums, factor = multiply(rotated.rows, weight, routes, transposed)
-    scales, height = weight.suh if transposed else weight.svh, routes.height(16 if lora is None else 64)
+    scales = weight.suh if transposed else weight.svh
+    height = routes.height(64) if lora is not None else 1 if routes.unsorted else routes.height(16)
     edges = (
         [(0, sums.shape[2]), (0, weight.depth)] if transposed else [starts_of(weight), (0, *accumulate(weight.parts))]
     )
@@ -81,7 +82,7 @@ def _product(
         TERMS=len(sums),
         SPREAD=spread,
         TRANSPOSED=transposed,
-        warps=8 if height > 32 or routes.total <= 16 else 4,
+        warps=1 if height == 1 else 8 if height > 32 or routes.total <= 16 else 4,
     )
 
 

@@ -87,7 +87,8 @@ def open_table(codes: Codes) -> tl.tensor:
         tl.inline_asm_elementwise(copy, "=r,r,l", [table + offsets, codes.table + offsets], tl.int32, False, 1)
         tl.inline_asm_elementwise("cp.async.wait_all; mov.b32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1)
         tl.debug_barrier()
-        return table
+        # Asking again keeps every look-up after the barrier.
+        return tl.inline_asm_elementwise(_SHARED_END, "=r", [], tl.uint32, is_pure=False, pack=1) - codes.entries
     else:
         return codes.table
 
@@ -149,7 +150,9 @@ def _values(states: tl.tensor, codes: Codes, table: tl.tensor) -> tl.tensor:
         p = table + (states if codes.entries == 65536 else _ranks(states, codes))
     if cuda_capability_geq(9, 0):
         code: tl.constexpr = _LOOK_UP if codes.entries else _BYTE_SUM if codes.codebook == "mul1" else _HALF_SUM
-        return tl.inline_asm_elementwise(code, "=r,r,r", [p], tl.float16, is_pure=False, pack=2)
+        # Impure as in `formats.as_operand`, except on sm_100, whose pipeliner cannot take that.
+        pure: tl.constexpr = cuda_capability_geq(10, 0) and not cuda_capability_geq(12, 0)
+        return tl.inline_asm_elementwise(code, "=r,r,r", [p], tl.float16, is_pure=pure, pack=2)
     elif codes.entries > 0:
         byte = tl.load(p).to(tl.uint16)
         return ((byte & 0x80) << 8 | (byte & 0x7F) << 7).to(tl.float16, bitcast=True) * 256.0
@@ -181,19 +184,6 @@ def decode(
         return tile.permute(0, 5, 1, 3, 2, 6, 4, 7).reshape(BN, 128)
     else:
         return tile.permute(0, 5, 1, 3, 6, 4, 2, 7).reshape(BN, 128)
-
-
-@triton.jit
-def prefetch(codes: Codes, output: tl.tensor, block: tl.tensor, count: tl.tensor, BN: tl.constexpr) -> None:
-    """Start to bring the first words that `decode` will read from matrix 0 into L2."""
-    if cuda_capability_geq(9, 0):
-        thread = tl.arange(0, 2 * BN)
-        lines = tl.minimum(thread % 32, tl.minimum(count, codes.blocks - block) * codes.length - 1)
-        at = (
-            codes.words
-            + (((output // 16 + thread // 32) * codes.blocks + block).to(tl.int64) * codes.length + lines) * 32
-        )
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [at], tl.int32, False, 1)
 
 
 @triton.jit

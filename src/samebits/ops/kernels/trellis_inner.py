@@ -12,15 +12,12 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.ops.kernels import trellis_wide
+from samebits.ops.kernels.formats import as_operand
 from samebits.ops.kernels.launch import begin, cdiv, chip, launch, power_of_2
 from samebits.ops.kernels.product import place, write
-from samebits.ops.kernels.trellis_decode import Codes, codes_of, decode, open_table, prefetch, with_table
+from samebits.ops.kernels.trellis_decode import Codes, codes_of, decode, open_table, with_table
 from samebits.ops.kernels.trellis_rows import ROUTES, Routes, part_of, pick, starts_of, tile_rows
 from samebits.ops.trellis import Trellis
-
-TABLE_PROGRAMS = 16
-TALLEST = 128
-AHEAD = True
 
 
 class Sums(NamedTuple):
@@ -30,13 +27,21 @@ class Sums(NamedTuple):
 
 def segment_length(outputs: int, blocks: int) -> int:
     """In blocks of 128 inputs. Changing this changes bits."""
-    return cdiv(blocks, max(1, min(cdiv(24576, outputs), (blocks + 4) // 8, 8)))
+    return cdiv(blocks, max(1, min(16384 // outputs, (blocks + 4) // 8, 8)))
 
 
-def tiling(height: int, tabled: bool) -> tuple[int, int]:
+def splits(height: int, programs: int) -> bool:
+    """Whether so few tiles need a program for each segment to fill the chip."""
+    return programs < (8 if height <= 64 else 1) * chip().cores
+
+
+def _tiling(weight: Trellis, height: int, transposed: bool) -> tuple[int, int]:
     """The rows of the weight in a tile, each with two threads, and the stages."""
-    stages = min(3, (chip().shared - 16384 - 65536 * tabled) // (256 * height + 16384))
-    return 64 if height <= 32 and not tabled else 128, max(1, stages)
+    table = 0 if weight.table is None else len(weight.table)
+    n = 64 if height <= 32 and table < 65536 else 128
+    decoded = 0 if chip().wgmma and not transposed else 256 * n
+    stage = 256 * height + 8 * n * (weight.codes.shape[3] + 1)
+    return n, max(1, min(3, (chip().shared - table - decoded) // stage))
 
 
 def multiply(rows: Tensor, weight: Trellis, routes: Routes, transposed: bool) -> Sums:
@@ -47,23 +52,25 @@ def multiply(rows: Tensor, weight: Trellis, routes: Routes, transposed: bool) ->
     segments = cdiv(blocks, length)
     if routes.pairs is None and trellis_wide.suits(len(rows), weight):
         return Sums(trellis_wide.multiply(rows, weight, length, scale, transposed), 1 / (128 * scale))
-    height = routes.height(TALLEST)
-    (n, stages), tiles = tiling(height, codes.entries.value == 65536), routes.tiles(height)
+    # A second accumulator, or a tile in shared memory, leaves no room for the tallest.
+    height = routes.height(256 if segments == 1 and chip().wgmma and not transposed else 128)
+    (n, stages), tiles = _tiling(weight, height, transposed), routes.tiles(height)
     across = outputs // (128 if transposed else n)
-    split = segments > 1 and height <= 64 and tiles * across < 8 * chip().cores
+    split = segments > 1 and splits(height, tiles * across)
     terms = len(weight.parts) if transposed else segments if split else 1
     sums = rows.new_empty(terms, len(rows), outputs, dtype=torch.float32 if split else torch.float16)
-    if weight.table is not None:  # a program takes several tiles for one copy of the table
-        across = cdiv(across, cdiv(across * tiles * terms, TABLE_PROGRAMS * chip().cores) or 1)
+    # Copying a table or looking for pairs takes time, so a program then takes turns at several columns.
+    if turns := weight.table is not None or routes.unsorted:
+        across = cdiv(across, cdiv(across * tiles * terms, 16 * chip().cores) or 1)
     launch(
         with_table(_inner, weight),
-        (tiles * across, terms),
-        *(rows, codes, sums, starts, scale, length),
+        (tiles * across * terms,),
+        *(rows, codes, sums, starts, scale, length, across),
         **routes.arguments(height),
         BN=n,
         MERGE=segments > 1 and not split,
         TRANSPOSED=transposed,
-        AHEAD=AHEAD and routes.pairs is None and not transposed and height <= 32,
+        TURNS=turns,
         warps=n // 16,
         stages=stages,
     )
@@ -90,13 +97,14 @@ def _chain(
     for k in range(start, stop, BK):
         a = tl.load(inputs[:, None] + tl.multiple_of(k, BK) + tl.arange(0, BK)[None, :], mask=live[:, None], other=0.0)
         if TRANSPOSED:
-            total = tl.dot(a, decode(codes, table, matrix, k, column // 128, BN, True), total)
+            tile = decode(codes, table, matrix, k, column // 128, BN, True)
+            total = tl.dot(a, as_operand(tile, tl.float16) if live.shape[0] < 64 else tile, total)
         else:
             total = tl.dot(decode(codes, table, matrix, column, k // 128, BN, False), a.T, total)
     return total
 
 
-@triton.jit(do_not_specialize=[*ROUTES, "length"])
+@triton.jit(do_not_specialize=[*ROUTES, "length", "across"])
 def _inner(
     x: tl.tensor,
     codes: Codes,
@@ -104,6 +112,7 @@ def _inner(
     starts: tl.tuple,
     scale: tl.tensor,
     length: tl.tensor,
+    across: tl.tensor,
     ids: tl.tensor,
     order: tl.tensor,
     work: tl.tensor,
@@ -116,22 +125,21 @@ def _inner(
     BN: tl.constexpr,
     MERGE: tl.constexpr,
     TRANSPOSED: tl.constexpr,
-    AHEAD: tl.constexpr,
+    TURNS: tl.constexpr,
 ) -> None:
+    """A tile's programs are adjacent, so that the busy ones spread evenly over the cores if later tiles are idle."""
+    begin()
     PARTS: tl.constexpr = len(starts) - 1
     COLUMNS: tl.constexpr = 128 if TRANSPOSED else BN
-    across, term, N, K = tl.num_programs(0) // tiles, tl.program_id(1), starts[PARTS], codes.blocks * 128
-    tile, n = place(tl.program_id(0), tiles, across)
-    if AHEAD:
-        prefetch(codes, n * BN, term * length, length, BN)
-    begin()
+    tile, within = place(tl.program_id(0), tiles, tl.num_programs(0) // tiles)
+    term, n, N, K = within // across, within % across, starts[PARTS], codes.blocks * 128
     expert, pairs, _ = tile_rows(tile, ids, order, work, rows, SLOTS, BM)
     if (expert < first) | (expert >= stop):
         return
     table, matrix, live, outputs = open_table(codes), expert - first, pairs >= 0, K if TRANSPOSED else N
     inputs = x + pairs.to(tl.int64) * (N if TRANSPOSED else PARTS * K)
     sums += term.to(tl.int64) * rows * SLOTS * outputs
-    for turn in range(1 if codes.entries == 0 else tl.cdiv(outputs // COLUMNS - n, across)):
+    for turn in range(tl.cdiv(outputs // COLUMNS - n, across) if TURNS else 1):
         column = (n + turn * across) * COLUMNS
         if TRANSPOSED:
             total = _chain(

@@ -28,6 +28,11 @@ class Routes(NamedTuple):
     pairs: Plan | None = None
     experts: range = range(1)
 
+    @property
+    def unsorted(self) -> bool:
+        """Whether there is a tile for each pair, which has to look for the others of its expert."""
+        return self.pairs is not None and self.pairs.order is None
+
     def height(self, tallest: int) -> int:
         """Of a tile."""
         return self.pairs.work.tiles.m if self.pairs else min(tallest, max(16, power_of_2(self.total)))
@@ -48,8 +53,8 @@ class Rotated(NamedTuple):
 
     @classmethod
     def empty(cls, rows: int, width: int, parts: int, device: torch.device) -> "Rotated":
-        with device:
-            return cls(torch.empty(rows, width, dtype=torch.float16), torch.empty(rows, parts, dtype=torch.float32))
+        values = torch.empty(rows, width, dtype=torch.float16, device=device)
+        return cls(values, values.new_empty(rows, parts, dtype=torch.float32))
 
 
 def starts_of(weight: Trellis) -> tuple[int, ...]:
@@ -90,10 +95,13 @@ def tile_rows(
     SLOTS: tl.constexpr,
     BM: tl.constexpr,
 ) -> tl.tuple:
-    """As `tile_pairs`, also with no `ids`."""
+    """As `tile_pairs`, also with no `ids`. A tile of one row is an unsorted pair by itself."""
     if ids is None:
         own = tile * BM + tl.arange(0, BM)
         return tile * 0, tl.where(own < rows, own, -1), own
+    elif BM == 1:
+        own = tile + tl.arange(0, 1)
+        return tl.load(ids + tile), own, own
     else:
         return tile_pairs(tile, ids, order, work, rows, SLOTS, BM)
 

@@ -12,7 +12,6 @@ from samebits.ops.kernels.trellis_decode import Codes, codes_of, decode
 from samebits.ops.kernels.trellis_rows import part_of, pick, starts_of
 from samebits.ops.trellis import Trellis
 
-NARROW, BROAD = Tiles(128, 128, 64, 8, 6), Tiles(128, 256, 64, 8, 3)
 LEAST_ROWS = 768
 MOST_WEIGHTS = 3 << 28  # 1.5 GiB of scratch
 
@@ -33,7 +32,7 @@ def multiply(rows: Tensor, weight: Trellis, length: int, scale: float, transpose
     sums = rows.new_empty(len(weight.parts) if transposed else 1, len(rows), inner.shape[transposed])
     merge = length * 128 < inner.shape[1]
     narrow = merge or (not transposed and any(start % 256 for start in starts[:-1]))
-    tiles = (NARROW if narrow else BROAD).fitted()
+    tiles = Tiles(128, 128 if narrow else 256, 64, 8, 4).fitted()
     launch(
         _wide,
         (cdiv(len(rows), tiles.m) * cdiv(sums.shape[2], tiles.n), len(sums)),
