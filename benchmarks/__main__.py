@@ -22,6 +22,7 @@ from benchmarks import (
     quantized,
     selection,
     training,
+    trellis,
 )
 from benchmarks.result import Result
 
@@ -35,6 +36,8 @@ GPU_GROUPS = {
     "experts": products.experts,
     "packed-linear": quantized.linear,
     "packed-experts": quantized.experts,
+    "trellis-linear": trellis.linear,
+    "trellis-experts": trellis.experts,
     "dequantize": quantized.dequantize,
     "token-sparse": latent.attention,
     "token-sparse-backward": latent_backward.attention,

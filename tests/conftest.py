@@ -7,7 +7,6 @@ import torch
 
 from samebits.ops import backend
 
-
 with torch.device("cpu"):
     torch.empty(0)  # PyTorch lists its constructors on first use, which must not be while `setting` has replaced them
 

@@ -9,8 +9,12 @@ LINE = re.compile(r"^\s+/\*([0-9a-f]+)\*/\s+(@!?U?P\w+ )?([A-Z0-9_.x]+) ?([^;]*)
 
 
 def disassemble(path):
-    text = subprocess.run([knobs.nvidia.cuobjdump.path, "-sass", path], capture_output=True, text=True, check=True).stdout
-    return [(int(at, 16), guard, op, rest.replace(".reuse", "").split(", ")) for at, guard, op, rest in LINE.findall(text)]
+    text = subprocess.run(
+        [knobs.nvidia.cuobjdump.path, "-sass", path], capture_output=True, text=True, check=True
+    ).stdout
+    return [
+        (int(at, 16), guard, op, rest.replace(".reuse", "").split(", ")) for at, guard, op, rest in LINE.findall(text)
+    ]
 
 
 def registers(name, count, kind="R"):

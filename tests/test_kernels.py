@@ -1,6 +1,7 @@
 """What can be known of the kernels without a GPU."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -14,6 +15,8 @@ from samebits.models.adapter import Adapter, Gradients
 from samebits.models.pack import Scored
 from samebits.models.tape import Tape
 from samebits.ops.grouped import multiply_pairs
+from tests.ops.test_quantized import KINDS
+from tests.ops.test_trellis_moe import random_experts
 
 triton = pytest.importorskip("triton")
 
@@ -38,7 +41,7 @@ def run_training(model):
 
 
 def launch_everything():
-    from samebits.ops.kernels import matmul, moe
+    from samebits.ops.kernels import matmul, moe, trellis_wide
 
     slices = {"m3": "fp8", "glm": "fp8", "v4": "mxfp4"}
     models = [
@@ -79,6 +82,26 @@ def launch_everything():
         gated = multiply_pairs(x, pairs, [meta(64, 4096, 4096)], None, None, True, False, None, gate)
         multiply_pairs(gated, pairs, [meta(64, 4096, 2048)], None, None, False, False)
 
+    for blocks, inputs in map(KINDS.get, ["fp8-w8a8", "mxfp4-w4a8", "mxfp4", "mxfp8-w8a8", "int4"]):
+        weight = ops.Quantized.zeros((4096, 4096), blocks, torch.bfloat16, "meta", inputs)
+        ops.linear(meta(8192, 4096).requires_grad_(), weight).backward(meta(8192, 4096))
+        ops.experts(
+            x[:1],
+            meta(1, 6, dtype=torch.int32),
+            meta(1, 6, dtype=torch.float32),
+            weight[None],
+            ops.Quantized.zeros((1, 4096, 2048), blocks, torch.bfloat16, "meta", inputs),
+            gate,
+        )
+    weight.dequantize()
+    ops.ExactSum.zeros([128], "meta").add(meta(8192, 128, dtype=torch.float32))
+    trellis = ops.Trellis.zeros((1, 4096, 4096), 4, "mul1", torch.bfloat16, "meta")
+    for rows, transposed in (700, True), (700, False), (1, False):
+        trellis.product(meta(rows, 1, 4096), None, False, None, None, transposed)
+    trellis_wide.multiply(meta(8192, 4096, dtype=torch.float16), trellis, 32, 1.0, False)
+    prepared = ops.TrellisExperts.prepare(*random_experts(2, 512, 128, True), device="meta")
+    ops.trellis_experts(meta(1, 512), meta(1, 2, dtype=torch.int32), meta(1, 2, dtype=torch.float32), prepared)
+
     logits, floats, ints = (
         meta(4, 200064, dtype=torch.float32),
         meta(4, dtype=torch.float32),
@@ -99,10 +122,12 @@ def all_kernels():
 
 
 @pytest.mark.parametrize("chip", ["sm_90", "sm_100", "sm_120", "gfx942", "gfx950"])
-def test_every_kernel_compiles_and_fits_in_shared_memory(chip):
+def test_every_kernel_compiles_and_fits_in_shared_memory(chip, tmp_path, monkeypatch):
     from tests.chips import AbsentChip
 
     absent = AbsentChip(chip)
+    if chip != "sm_90":
+        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", absent.has_enough)
     triton.runtime.driver.set_active(absent)
     try:
         launch_everything()
@@ -110,6 +135,23 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(chip):
         triton.runtime.driver.set_active(None)
     # Equality also shows that every kernel waits for the one before it.
     assert set(absent.launched) == {each for each in all_kernels() if chip == "sm_90" or not each.is_gluon()}
+    if chip == "sm_90":
+        assert_no_known_fault(absent, tmp_path / "kernel.cubin")
+
+
+def assert_no_known_fault(chip, path):
+    from tests import sass
+
+    checked = 0
+    for function in set(chip.launched):
+        for kernel in function.device_caches[chip.index][0].values():
+            ptx = kernel.asm["ptx"]
+            plain = function.__name__ in ("_linear", "_grouped") and not re.search(r"wgmma\.mma.*\}, \{%", ptx)
+            if "wgmma" in ptx and not plain:
+                path.write_bytes(kernel.asm["cubin"])
+                code, checked = sass.disassemble(path), checked + 1
+                assert not sass.overwritten_operands(code) + sass.unset_addresses(code), function
+    assert checked > 20
 
 
 def test_kernels_match_float64_in_the_interpreter(pytestconfig):

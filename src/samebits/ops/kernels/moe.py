@@ -161,10 +161,10 @@ def tile_pairs(
     lanes = tl.arange(0, BM)
     if work is None:
         # There is a tile for each pair, and none moves. The first pair of an expert does the work of all its pairs.
-        expert, pairs = tl.load(ids + tile), tl.full((BM,), -1, tl.int32)
-        for slot in tl.static_range(SLOTS):
-            pair = lanes * SLOTS + slot
-            pairs = tl.where(tl.load(ids + pair, mask=lanes < rows, other=-1) == expert, pair, pairs)
+        expert, slots = tl.load(ids + tile), tl.arange(0, triton.next_power_of_2(SLOTS))[None, :]
+        pair = lanes[:, None] * SLOTS + slots
+        chosen = tl.load(ids + pair, mask=(lanes[:, None] < rows) & (slots < SLOTS), other=-2) == expert
+        pairs = tl.max(tl.where(chosen, pair, -1), 1)
         return tl.where(tl.min(tl.where(pairs < 0, tile, pairs)) == tile, expert, -1), pairs, pairs
     else:
         expert, count, first = tl.load(work + tile * 4), tl.load(work + tile * 4 + 1), tl.load(work + tile * 4 + 2)

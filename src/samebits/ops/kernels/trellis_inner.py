@@ -14,7 +14,7 @@ from torch import Tensor
 from samebits.ops.kernels import trellis_wide
 from samebits.ops.kernels.formats import as_operand
 from samebits.ops.kernels.launch import begin, cdiv, chip, launch, power_of_2
-from samebits.ops.kernels.product import place, write
+from samebits.ops.kernels.product import place, settled, write
 from samebits.ops.kernels.trellis_decode import Codes, codes_of, decode, open_table, with_table
 from samebits.ops.kernels.trellis_rows import ROUTES, Routes, part_of, pick, starts_of, tile_rows
 from samebits.ops.trellis import Trellis
@@ -100,7 +100,7 @@ def _chain(
             tile = decode(codes, table, matrix, k, column // 128, BN, True)
             total = tl.dot(a, as_operand(tile, tl.float16) if live.shape[0] < 64 else tile, total)
         else:
-            total = tl.dot(decode(codes, table, matrix, column, k // 128, BN, False), a.T, total)
+            total = settled(tl.dot(decode(codes, table, matrix, column, k // 128, BN, False), a.T, total))
     return total
 
 
