@@ -19,7 +19,6 @@ class AbsentChip:
         self.index = -1 - list(CHIPS).index(name)  # Triton and samebits both cache by device
         self.utils = self
         self.launched = []
-        self.compiled = []  # each kernel's function, and its bytes of shared memory
 
     def get_current_target(self):
         return self.target
@@ -39,11 +38,5 @@ class AbsentChip:
     def unload_module(self, module):
         pass
 
-    def has_enough(self, fn, **_):
-        """As Triton's `jit_cache_hook`, it skips further variants of a kernel that needs little shared memory."""
-        sizes = [shared for function, shared in self.compiled if function is fn.jit_function]
-        return len(sizes) >= 2 and max(sizes) < 8192
-
     def launcher_cls(self, source, metadata):
-        self.compiled.append((source.fn, metadata.shared))
         return lambda *args: self.launched.append(source.fn)

@@ -47,6 +47,7 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name != "test_kernels.py")  # the longest first, so that workers end together
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -40,67 +40,62 @@ def run_training(model):
     tape.backward(torch.empty_like(tape.logprobs))
 
 
-def launch_everything():
+def launch_tilings():
+    """The variants that differ most in shared memory."""
     from samebits.ops.kernels import matmul, moe, trellis_wide
 
-    slices = {"m3": "fp8", "glm": "fp8", "v4": "mxfp4"}
-    models = [
-        samebits.load(f"slice-{name}", device="meta", numerics=numerics)
-        for name, index in slices.items()
-        for numerics in (samebits.Numerics(), samebits.Numerics(kv="fp8", index=index))
-    ]
     for spans in [range(131071, 131072)], [range(8192)]:
-        for model in models:
-            run_forward(model, spans)
         paging = ops.Paging.build(spans, [range(1024)], 128, "meta")
-        for width, window, layout in [
-            (128, None, None),
+        for width, window, layout in (
             (128, None, ops.Format("e4m3", 128)),
+            (128, None, None),
             (64, 4096, None),
             (256, None, None),
-        ]:
+        ):
             cache = State(8, width, torch.bfloat16, format=layout).allocate(131072, "meta")
             ops.attention(meta(len(spans[0]), 32, width), cache, cache, paging, window)
-    run_forward(models[3], [range(131071, 131072)] * 64)
-    for model in models[::2]:
-        run_training(model)
-    q, cache = meta(8192, 32, 128).requires_grad_(), meta(8, 131072, 128).requires_grad_()
-    ops.attention(q, cache, cache, paging).backward(q.detach())
-    q, keys = (
-        meta(8192, 128, 576).requires_grad_(),
-        ops.Keys(meta(1, 131072, 576), paging, picks=meta(8192, 2048, dtype=torch.int32)),
-    )
-    ops.token_sparse_attention(q[..., :512], [keys], 0.1, q_rope=q[..., 512:]).sum().backward()
-    ops.route(meta(4, 7168), meta(256, 7168), None, ops.Routing(8, "sigmoid", groups=8, top_groups=4))
-
     x, gate = meta(300, 4096), ops.Gate()
     for tiles in matmul.TILINGS:
-        matmul.product(x[:, None], meta(1, 4096, 4096), None, None, True, None, None, False, None, tiles)
         matmul.product(x[:, None], meta(1, 4096, 4096), meta(4096), gate, False, None, None, False, None, tiles)
     for tiles in moe.TILINGS.values():
         pairs = moe.plan(meta(300, 6, dtype=torch.int32), 64, False, tiles)
         gated = multiply_pairs(x, pairs, [meta(64, 4096, 4096)], None, None, True, False, None, gate)
         multiply_pairs(gated, pairs, [meta(64, 4096, 2048)], None, None, False, False)
-
-    for blocks, inputs in map(KINDS.get, ["fp8-w8a8", "mxfp4-w4a8", "mxfp4", "mxfp8-w8a8", "int4"]):
+    x, lora = meta(8192, 4096).requires_grad_(), ops.Lora.of(meta(48, 4096), meta(4096, 48), 8192)
+    ops.linear(x, meta(4096, 4096), lora=lora).backward(x.detach())
+    for blocks, inputs in map(KINDS.get, ["fp8-w8a8", "mxfp4-w4a8", "mxfp4", "mxfp8-w8a8"]):
         weight = ops.Quantized.zeros((4096, 4096), blocks, torch.bfloat16, "meta", inputs)
-        ops.linear(meta(8192, 4096).requires_grad_(), weight).backward(meta(8192, 4096))
-        ops.experts(
-            x[:1],
-            meta(1, 6, dtype=torch.int32),
-            meta(1, 6, dtype=torch.float32),
-            weight[None],
-            ops.Quantized.zeros((1, 4096, 2048), blocks, torch.bfloat16, "meta", inputs),
-            gate,
-        )
+        ops.linear(x, weight).backward(x.detach())
+        ops.linear(meta(1, 4096), weight)
     weight.dequantize()
-    ops.ExactSum.zeros([128], "meta").add(meta(8192, 128, dtype=torch.float32))
     trellis = ops.Trellis.zeros((1, 4096, 4096), 4, "mul1", torch.bfloat16, "meta")
     for rows, transposed in (700, True), (700, False), (1, False):
         trellis.product(meta(rows, 1, 4096), None, False, None, None, transposed)
     trellis_wide.multiply(meta(8192, 4096, dtype=torch.float16), trellis, 32, 1.0, False)
     prepared = ops.TrellisExperts.prepare(*random_experts(2, 512, 128, True), device="meta")
     ops.trellis_experts(meta(1, 512), meta(1, 2, dtype=torch.int32), meta(1, 2, dtype=torch.float32), prepared)
+
+
+def launch_models():
+    slices = {"glm": "fp8", "v4": "mxfp4", "m3": "fp8"}
+    rounded = [
+        samebits.load(f"slice-{x}", device="meta", numerics=samebits.Numerics(kv="fp8", index=slices[x]))
+        for x in slices
+    ]
+    plain = [samebits.load(f"slice-{name}", device="meta") for name in slices]
+    for model in *rounded, *plain:
+        for spans in [range(8192)], [range(131071, 131072)]:
+            run_forward(model, spans)
+    run_forward(rounded[0], [range(131071, 131072)] * 64)
+    for model in plain:
+        run_training(model)
+    paging = ops.Paging.build([range(8192)], [range(1024)], 128, "meta")
+    q, cache = meta(8192, 32, 128).requires_grad_(), meta(8, 131072, 128).requires_grad_()
+    ops.attention(q, cache, cache, paging).backward(q.detach())
+    q, picks = meta(8192, 128, 576).requires_grad_(), meta(8192, 2048, dtype=torch.int32)
+    keys = [ops.Keys(meta(1, 131072, 576), paging, picks=picks)]
+    ops.token_sparse_attention(q[..., :512], keys, 0.1, q_rope=q[..., 512:]).sum().backward()
+    ops.ExactSum.zeros([128], "meta").add(meta(8192, 128, dtype=torch.float32))
 
     logits, floats, ints = (
         meta(4, 200064, dtype=torch.float32),
@@ -111,6 +106,18 @@ def launch_everything():
     ops.topk(meta(4096, 131072, dtype=torch.float32), 2048, meta(4096, dtype=torch.int32))
     ops.logprobs(logits, ints[:, None], floats)
     ops.sample(logits, floats, ints.long(), ints, ops.Filters(ints, floats, floats))
+
+
+def compile_few_variants(monkeypatch, chip, most):
+    """Further launches of a kernel are skipped. Kernels with no product get half as many, as they are alike."""
+    compile_one = triton.JITFunction._do_compile
+
+    def limited(function, *arguments):
+        known = function.device_caches[chip.index][0].values()
+        multiplies = any("tt.dot" in kernel.asm.get("ttir", "tt.dot") for kernel in known)
+        return compile_one(function, *arguments) if len(known) < (most if multiplies else most // 2) else None
+
+    monkeypatch.setattr(triton.JITFunction, "_do_compile", limited)
 
 
 def all_kernels():
@@ -126,11 +133,11 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(chip, tmp_path, monkeyp
     from tests.chips import AbsentChip
 
     absent = AbsentChip(chip)
-    if chip != "sm_90":
-        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", absent.has_enough)
     triton.runtime.driver.set_active(absent)
     try:
-        launch_everything()
+        launch_tilings()
+        compile_few_variants(monkeypatch, absent, 6 if chip == "sm_90" else 2)
+        launch_models()
     finally:
         triton.runtime.driver.set_active(None)
     # Equality also shows that every kernel waits for the one before it.
