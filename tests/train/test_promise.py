@@ -1,5 +1,10 @@
 """Gradients, losses and weights keep their bits under any batching, and rollouts equal the training pass."""
 
+import os
+import signal
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -7,6 +12,7 @@ import samebits
 from samebits import Engine, Example, IndexerLoss, LoRA, Numerics, Sampling
 from tests.engine.test_promise import TINY
 from tests.helpers import assert_same_bits, assert_same_rollouts, random_prompts, threads
+from tests.train import killed
 from tests.train.helpers import EVERYTHING, assert_same_tensors, examples, started
 
 ROUNDED = {"tiny-m3": "fp8", "tiny-glm": "fp8", "tiny-v4": "mxfp4", "tiny-qwen3": None}
@@ -59,6 +65,18 @@ def test_training_keeps_its_bits(device, tmp_path, name, rounding, indexer_loss,
     rollouts = Engine(model, max_batch_tokens=50, cache_tokens=1024).generate(random_prompts([141, 9]), sampling)
     result = trainer.forward_backward([Example.from_rollouts(rollout, 1.0) for rollout in rollouts], "grpo")
     assert (result.tokens, result.mismatches) == (12, 0)
+
+
+def test_a_fresh_process_that_was_killed_resumes_to_the_same_bits(device, tmp_path, pytestconfig):
+    command = [sys.executable, "-m", killed.__name__, device, tmp_path, *TINY]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "1"}
+    assert subprocess.run(command, cwd=pytestconfig.rootpath, env=environment).returncode == -signal.SIGKILL
+    for name in TINY:
+        unbroken, resumed = (killed.trainer_for(name, device) for _ in range(2))
+        killed.step(unbroken)
+        resumed.load(tmp_path / name)
+        assert killed.step(resumed) == killed.step(unbroken)
+        assert_same_tensors(resumed.weights(), unbroken.weights())
 
 
 def test_the_span_does_change_bits():
