@@ -12,9 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.ops.kernels import trellis_wide
+from samebits.ops.kernels.chains import settled
 from samebits.ops.kernels.formats import as_operand
 from samebits.ops.kernels.launch import begin, cdiv, chip, launch, power_of_2
-from samebits.ops.kernels.product import place, settled, write
+from samebits.ops.kernels.product import place, write
 from samebits.ops.kernels.trellis_decode import Codes, codes_of, decode, open_table, with_table
 from samebits.ops.kernels.trellis_rows import ROUTES, Routes, part_of, pick, starts_of, tile_rows
 from samebits.ops.trellis import Trellis
