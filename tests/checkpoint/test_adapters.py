@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 import samebits
@@ -66,9 +67,9 @@ def test_a_save_replaces_only_its_own_run_and_survives_a_failure(tmp_path, monke
     def full_disk(tensors, path, metadata):
         path.write_bytes(b"half")
         if path.name == STATE:
-            raise OSError("no space left")
+            raise SafetensorError("no space left")
 
-    monkeypatch.setattr("samebits.checkpoint.adapters.save_file", full_disk)
+    monkeypatch.setattr("samebits.checkpoint.atomic.save_file", full_disk)
     with pytest.raises(OSError, match="no space"):
         second.save(tmp_path, overwrite=True)
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before

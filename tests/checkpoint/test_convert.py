@@ -124,6 +124,19 @@ def test_merging_gives_the_adapters_weights(tmp_path, monkeypatch, name):
     assert all(weight.equal(trainer.weights()[key]) for key, weight in result.own_weights().items())
 
 
+def test_a_merge_that_rounds_back_to_the_base_is_refused(tmp_path):
+    convert("tiny-qwen3", tmp_path / "base", "mxfp4", device="cpu")
+    trainer = samebits.Trainer(samebits.load(tmp_path / "base", device="cpu"), LoRA(4), lr=1e-3)
+    trainer.forward_backward(examples([40]))
+    trainer.step()
+    trainer.save(tmp_path / "adapter")
+    options = {"merge": tmp_path / "adapter", "device": "cpu"}
+    with pytest.raises(ValueError, match=r"leaves only .* of the adapter's change"):
+        convert(tmp_path / "base", tmp_path / "out", "mxfp4", **options)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["adapter", "base"]
+    assert convert(tmp_path / "base", tmp_path / "out", "bf16", **options).surviving > 0.7
+
+
 @pytest.mark.parametrize("to", ["fp8", "mxfp8"])
 def test_transformers_reads_our_fp8(tmp_path, to):
     pytest.importorskip("accelerate")

@@ -18,7 +18,7 @@ from samebits.runs.order import rows_of_step
 from tests.cli.test_cli import run
 from tests.helpers import assert_same_bits, random_prompts
 from tests.runs.chats import tokenizer
-from tests.saved import save
+from tests.saved import edit_json, save
 
 ROWS = random_prompts([9, 30, 5, 17, 12])
 GRPO = "--reward rewards.py:low --group 3 --max-tokens 4"
@@ -237,6 +237,7 @@ def test_a_result_is_replaced_only_when_asked_and_resumed_only_as_it_was():
         ("--steps 0", "--steps must be"),
         ("--lr nan", "learning rate"),
         ("--kl 0.1", "need --reward"),
+        ("--device meta", "must be cpu"),
         ("--reward rewards.py", "module:function"),
         ("--reward rewards.py:high", "no function 'high'"),
         ("--reward absent:low", "No module named 'absent'"),
@@ -246,6 +247,36 @@ def test_bad_input_is_refused_before_the_model_loads(flags, message):
     with pytest.raises(ValueError, match=message):
         train("out", flags, ".")
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("name", ["log.jsonl", "rollouts.jsonl"])
+def test_another_programs_log_is_left_alone(name):
+    Path("out").mkdir()
+    write(f"out/{name}", [{"step": 1, "loss": 2.5}])
+    with pytest.raises(ValueError, match=f"{name} is not from"):
+        train("out", "--resume")
+    assert log("out", name) == [{"step": 1, "loss": 2.5}]
+
+
+def test_a_run_that_cannot_take_a_step_overwrites_nothing():
+    train("out", "--steps 1")
+    before = adapter("out"), log("out")
+    write("rows.jsonl", [{"input_ids": [1, 2]}])
+    with pytest.raises(ValueError, match="raised KeyError"):
+        train("out", f"{GRPO} --overwrite")
+    assert (adapter("out"), log("out")) == before
+
+
+def test_a_changed_template_or_config_is_not_resumed():
+    save("model", "tiny-llama")
+    tokenizer().save_pretrained("model")
+    train("out", "--steps 1", "model")
+    tokenizer("{{ messages }}").save_pretrained("model")
+    with pytest.raises(ValueError, match="chat template was"):
+        train("out", "--resume", "model")
+    edit_json(Path("model/config.json"), rms_norm_eps=0.1)
+    with pytest.raises(ValueError, match="config was"):
+        train("out", "--resume", "model")
 
 
 def test_every_row_is_checked_before_the_first_step():

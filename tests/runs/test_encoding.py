@@ -147,3 +147,19 @@ def test_a_prompt_leaves_out_the_reference_answer_and_room_for_the_rollout():
     assert chat.model.tokenizer.decode(list(prompt)) == "<|start|>user\na<|end|>\n<|start|>assistant\n"
     with pytest.raises(ValueError, match="3 tokens and --max-tokens 48"):
         chat.prompt({"input_ids": [1, 2, 3]}, 48)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"messages": [user("2+2"), CALL]}, "ignores the tool_calls"),
+        ({"messages": [user("hi"), assistant([{"type": "text", "content": "yo"}])]}, "must have text"),
+        ({"prompt": [1, 2], "completion": [3, 4], "completion_mask": [1, 0]}, "completion_mask is not read"),
+        ({"input_ids": [1, 2, 3, 4], "position_ids": [0, 1, 0, 1]}, "position_ids is not read"),
+        ({"input_ids": [1, 2, 3, 4], "seq_lengths": [2, 2]}, "seq_lengths is not read"),
+    ],
+)
+def test_a_row_that_would_teach_something_else_is_refused(fields, message):
+    template = "{% for message in messages %}{{ message.content }}<|end|>{% endfor %}"
+    with pytest.raises(ValueError, match=message):
+        encoder(template).sequences(fields)

@@ -67,13 +67,17 @@ def render(model: Model, messages: Any, what: str, tools: Tools | None, template
     return text
 
 
+def _is_text(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
 def _text_message(message: Any, what: str) -> dict[str, Any]:
     """Content that comes in parts is joined, since most templates take only a string."""
     if not isinstance(message, Mapping) or "role" not in message:
         raise ValueError(f"{what} needs a role")
     content = message.get("content")
-    if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
-        content = "".join(part.get("text", "") for part in content)
+    if isinstance(content, list) and all(map(_is_text, content)):
+        content = "".join(part["text"] for part in content)
     if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
         raise ValueError(f"{what} must have text as its content")
     return {**message, "content": content or ""}

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from samebits.checkpoint import peft
-from samebits.checkpoint.atomic import write_files
+from samebits.checkpoint.atomic import save_tensors, write_files
 from samebits.checkpoint.files import CheckpointError, Files
 from samebits.layers.storage import expanded
 from samebits.layers.targets import EVERY_EXPERT, Pair, Target, of_indexer
@@ -70,7 +69,7 @@ def tensor_writer(tensors: Mapping[str, Tensor], numerics: Numerics, **notes: An
     """There is one entry of metadata, as safetensors writes several in no fixed order."""
     text = json.dumps({"version": FORMAT, "numerics": asdict(numerics), **notes}, sort_keys=True)
     copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
-    return partial(save_file, copies, metadata={"samebits": text})
+    return partial(save_tensors, copies, metadata={"samebits": text})
 
 
 def read_adapter(source: str | Path) -> Saved:

@@ -6,6 +6,17 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    try:
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:  # which is how it reports a full disk
+        raise OSError(f"cannot write {path.name}: {error}") from error
+
 
 def write_files(folder: Path, writers: Mapping[str, Callable[[Path], object]], stale: Iterable[str] = ()) -> None:
     """All are written and flushed under other names first. Then `stale` go, and they replace the old, in order."""

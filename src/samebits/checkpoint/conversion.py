@@ -43,6 +43,12 @@ class Report:
     unfit: list[str] = field(default_factory=list)  # left unquantized, as the format cannot hold their shapes
     copied: list[str] = field(default_factory=list)  # skipped matrices that stay in EXL3
     squares: dict[str, float] = field(default_factory=lambda: dict.fromkeys(["values", "error", "adapter"], 0.0))
+    along: float = 0.0  # the dot product of the adapter's changes with what they became
+
+    @property
+    def surviving(self) -> float:
+        """The part of the adapter that is in the result. Weights that were on the format's grid round back to it."""
+        return self.along / self.squares["adapter"] if self.squares["adapter"] else 1.0
 
     def share(self, what: str) -> float:
         """Of `error`, or of the `adapter`'s changes."""
@@ -106,6 +112,9 @@ def convert(
                 writer.write(name, weight)
                 if untie and name == f"{outline.embed.name}.weight":
                     writer.write(HEAD, weight)
+        if (surviving := writer.report.surviving) < 0.5:
+            advice = "load the adapter beside the model" + ("" if to == "bf16" else ", or merge it into bf16")
+            raise ValueError(f"rounding to {to} leaves only {max(surviving, 0):.0%} of the adapter's change; {advice}")
         writer.shards.finish()
         result = convention.config(options, sorted({*writer.plain, "lm_head"}))
         for each in (result, result.get("text_config") or {}) if untie else ():
@@ -158,12 +167,18 @@ class _Writer:
             if not weight.is_floating_point():
                 return weight
             dtype = weight.dtype if name in self.wide or self.convention.blocks else dtype
-        if self.merger.changes(name):
-            before = values_of(weight, torch.float32)
-            weight, dtype = self.merger.merged(name, before), torch.float32 if name in self.wide else dtype
-            self.report.merged += 1
-            self.report.squares["adapter"] += _square(weight - before)
-        return self._encoded(self.spelling(name), weight, quantizable(name), dtype)
+        if not self.merger.changes(name):
+            return self._encoded(self.spelling(name), weight, quantizable(name), dtype)
+        before = values_of(weight, torch.float32)
+        merged = self.merger.merged(name, before)
+        result = self._encoded(
+            self.spelling(name), merged, quantizable(name), torch.float32 if name in self.wide else dtype
+        )
+        change, kept = merged - before, values_of(result, torch.float32) - before
+        self.report.merged += 1
+        self.report.squares["adapter"] += _square(change)
+        self.report.along += float((change * kept).sum(-1).double().sum())
+        return result
 
     def _encoded(
         self, name: str, weight: Tensor | Encoded, quantized: bool, dtype: torch.dtype = _PLAIN

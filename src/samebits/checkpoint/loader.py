@@ -88,7 +88,7 @@ def load(
     if storages:
         _check(build(family, config, precision, numerics, "meta", storages), place)
     model = build(family, config, precision, numerics, place, storages)
-    model.source, model.wrapped = str(source), "text_config" in options
+    model.source, model.options, model.wrapped = str(source), dict(options), "text_config" in options
     if place.type == "meta":
         return model
     if files is None:

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from samebits import ops
+from samebits.checkpoint.atomic import save_tensors
 from samebits.checkpoint.files import INDEX, SINGLE
 from samebits.checkpoint.matrices import ScaledMatrix
 from samebits.checkpoint.quantization import unquantized
@@ -95,7 +95,7 @@ class Shards:
         (path := self.folder / f"{len(self._written)}.safetensors").touch()
         usual = path.stat().st_mode  # safetensors would make the file private, whatever the umask
         try:
-            save_file(self._held, path, {"format": "pt"})
+            save_tensors(self._held, path, {"format": "pt"})
         except SafetensorError as error:
             raise OSError(f"cannot write a shard: {error}") from error
         path.chmod(usual)
@@ -124,6 +124,6 @@ def copy_small_files(source: Path, folder: Path) -> None:
             continue
         if path.is_dir() and not path.is_symlink() and _WEIGHT_FILES.isdisjoint(x.suffix for x in path.iterdir()):
             copy_small_files(path, folder / path.name)
-        elif path.is_file() and path.name != "quantization_config.json":
+        elif path.is_file() and path.name not in ("quantization_config.json", "adapter_config.json"):
             folder.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, folder / path.name)

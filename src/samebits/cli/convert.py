@@ -9,6 +9,7 @@ import typer
 from samebits.checkpoint import conversion
 from samebits.checkpoint.writing import FORMATS
 from samebits.cli.options import Device, Source
+from samebits.runs.signals import Signals, Stopped
 
 
 def convert(
@@ -21,7 +22,11 @@ def convert(
     device: Device = None,
 ) -> None:
     """Write a checkpoint in another format, with or without an adapter merged in."""
-    report = conversion.convert(source, destination, to, merge=merge, device=device)
+    try:
+        with Signals() as signals, signals.allowed():  # so that SIGTERM too removes the unfinished folder
+            report = conversion.convert(source, destination, to, merge=merge, device=device)
+    except Stopped as stop:
+        raise typer.Exit(stop.status) from None
     size = f"{report.nbytes / 1e9:,.1f} GB" if report.nbytes >= 1e9 else f"{report.nbytes / 1e6:,.1f} MB"
     print(f"Wrote {destination}: {size} of weights, in {to}.", *_findings(report, to), sep="\n")
 
@@ -36,7 +41,8 @@ def _findings(report: conversion.Report, to: str) -> Iterator[str]:
         yield "No value was rounded."
     if report.merged:
         yield (
-            f"The adapter changed {report.merged:,} tensors, by {report.share('adapter'):.2e} on the same scale. "
+            f"The adapter changed {report.merged:,} tensors, by {report.share('adapter'):.2e} on the same scale, "
+            f"and {report.surviving:.0%} of that change survives the rounding. "
             "Log-probs will not have the bits that they have with the adapter kept apart."
         )
     if names := report.unfit:

@@ -95,6 +95,8 @@ def train(
     lora: dict[str, Any] = {
         key: x for key, x in [("rank", rank), ("alpha", alpha), ("targets", names)] if x is not None
     }
+    if device == "meta":
+        raise ValueError("--device must be cpu, cuda or cuda:N, not 'meta'")
     settings = Settings(
         steps=steps,
         batch=batch,

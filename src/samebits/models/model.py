@@ -41,6 +41,7 @@ class Model(nn.Module):
         self.numerics = Numerics()
         self.chat: str | None = None
         self.source = self.model_type = ""
+        self.options: dict[str, Any] = {}  # config.json, as it was read
         self.wrapped = False  # as the text part of a larger model
         self.ops = [module for module in self.modules() if isinstance(module, Op)]
         self.rack = Rack(self.device)

@@ -12,6 +12,7 @@ from samebits.train import Example
 
 _CONTEXT = 64  # characters, which is more than a token has
 _IGNORED = -100  # in labels
+_MASKS = "attention_mask", "completion_mask", "assistant_masks", "assistant_tokens_mask", "loss_mask", "weights"
 
 
 class Tokens(NamedTuple):
@@ -46,6 +47,7 @@ class Encoder:
     def sequences(self, fields: dict[str, Any]) -> list[Tokens]:
         name = format_of(fields)
         value = _field(fields, name)
+        _refuse_masks(fields)
         if name == "input_ids":
             return [self._checked(value, _labelled(fields))]
         if name == "messages":
@@ -74,6 +76,8 @@ class Encoder:
         ids, learnt, before = list[int](), list[bool](), ""
         for piece in pieces:
             own = self._after(before, piece.text) if before else tokenize(self.model, piece.text, "the row", whole)
+            if whole and not ids and own[:2] == [self.model.tokenizer.bos_token_id] * 2:  # the text has its own
+                own = tokenize(self.model, piece.text, "the row")
             ids += own
             learnt += [piece.learnt] * len(own)
             before = piece.text[-_CONTEXT:]
@@ -125,12 +129,21 @@ def _chat_options(fields: dict[str, Any]) -> tuple[Tools | None, dict[str, Any]]
     return tools, template
 
 
-def _labelled(fields: dict[str, Any]) -> list[bool]:
-    """Which of `input_ids` are learnt. Other libraries' masks are refused, as ignoring them would learn too much."""
-    ids, labels = fields["input_ids"], fields.get("labels")
-    for name in ("attention_mask", "completion_mask", "assistant_masks", "loss_mask"):
-        if fields.get(name) not in (None, [1] * len(ids)):
+def _refuse_masks(fields: dict[str, Any]) -> None:
+    """Other libraries' masks and packing: to ignore them would learn too much, or across documents."""
+    for name in _MASKS:
+        if isinstance(mask := fields.get(name), list) and any(each != 1 for each in mask):
             raise ValueError(f"{name} is not read; remove any padding, and leave tokens out with labels of {_IGNORED}")
+    positions, lengths = fields.get("position_ids"), fields.get("seq_lengths")
+    if isinstance(positions, list) and positions != list(range(len(positions))):
+        raise ValueError("position_ids is not read; give each sequence a row of its own")
+    if isinstance(lengths, list) and len(lengths) > 1:
+        raise ValueError("seq_lengths is not read; give each sequence a row of its own")
+
+
+def _labelled(fields: dict[str, Any]) -> list[bool]:
+    """Which of `input_ids` are learnt."""
+    ids, labels = fields["input_ids"], fields.get("labels")
     if labels is None:
         return [True] * len(ids)
     aligned = isinstance(labels, list) and len(labels) == len(ids)

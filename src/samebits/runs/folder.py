@@ -14,6 +14,7 @@ from samebits.checkpoint.adapters import read_tensors
 from samebits.train.state import FILES, STATE
 
 LOG, ROLLOUTS = "log.jsonl", "rollouts.jsonl"
+_MARKS = {LOG: b'"learnt_tokens": ', ROLLOUTS: b'"finish_reason": '}  # by which a line is known as a run's
 _SCRATCH = ".saving-*"  # what a kill during a save leaves behind
 
 
@@ -31,7 +32,14 @@ class Folder:
         """The notes of the save to go on from, if there is one. Refuses a result that the run may not replace."""
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"--out must be a folder, and {self.path} is a file")
-        if self.overwrite or not any((self.path / name).exists() for name in FILES):
+        if self.overwrite:
+            return None
+        for path in self._logs():
+            with path.open("rb") as file:
+                line = file.readline()
+            if line and not (line.startswith(b'{"step": ') and _MARKS[path.name] in line):
+                raise ValueError(f"{path} is not from `samebits train`; move it, or give --overwrite or another --out")
+        if not any((self.path / name).exists() for name in FILES):
             return None
         if not self.resume:
             raise ValueError(

@@ -66,7 +66,7 @@ class Run:
                 raise ValueError(f"another run has saved to {self.folder.path} since this one started")
             if self._notes:
                 self.trainer.load(self.folder.path)
-            self.folder.rewind(self.step)
+                self.folder.rewind(self.step)
             if self.step == self.steps:  # a kill may have left the adapter newer than the state
                 self._save()
             try:
@@ -99,6 +99,8 @@ class Run:
         for _ in range(objective.updates - 1):
             trainer.forward_backward(lesson.examples, objective.loss)
             trainer.step(step.lr)
+        if self.step == 0:  # only now, so that a run that cannot take a step destroys nothing
+            self.folder.rewind(0)
         self.step += 1
         tokens = sum(len(example.token_ids) for example in lesson.examples)
         record = {"step": self.step, "loss": step.loss, **lesson.figures}

@@ -1,5 +1,6 @@
 """The user's reward function."""
 
+import copy
 import importlib
 import importlib.util
 import math
@@ -31,7 +32,7 @@ class Reward:
 
     def __call__(self, rollout: Rollout, row: Row) -> float:
         try:
-            value = self.function(rollout, row.fields())
+            value = self.function(copy.deepcopy(rollout), row.fields())
             number = float(value) if isinstance(value, SupportsFloat) else math.nan
         except (Exception, SystemExit) as error:
             raise ValueError(f"{row}: the reward {self.name} raised {_described(error)}") from error

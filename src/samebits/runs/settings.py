@@ -1,6 +1,7 @@
 """What a run is told."""
 
 import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -109,7 +110,14 @@ def model_record(model: Model) -> dict[str, Any]:
         "--dtype": str(model.dtype).removeprefix("torch."),
         **{f"--{name}": getattr(model.numerics, name) for name in ("kv", "index", "activations", "span")},
         "MODEL": f"weights with digest {state.hexdigest()}",
+        "MODEL's config": _digest(model.options),
+        "MODEL's stop tokens": sorted(model.stop_tokens),
+        "MODEL's chat template": _digest(getattr(model.tokenizer, "chat_template", None)),
     }
+
+
+def _digest(value: object) -> str:
+    return f"one with digest {hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=8).hexdigest()}"
 
 
 def check_same(saved: Mapping[str, Any], now: Mapping[str, Any], folder: Path) -> None:

@@ -55,6 +55,10 @@ class Chat:
         if i == 0:
             raise ValueError("the chat starts with an assistant turn, which has no prompt")
         prompt, whole = self._render(self.messages[:i], header=True), self._render(self.messages[: i + 1])
+        if self.messages[i].get("tool_calls"):
+            silent = {key: value for key, value in self.messages[i].items() if key != "tool_calls"}
+            if whole == self._render([*self.messages[:i], silent | {"content": silent.get("content") or ""}]):
+                raise ValueError(f"the chat template ignores the tool_calls of message {i}, so they cannot be learnt")
         if not whole.startswith(prompt):
             prompt = self._shared_prompt(i, prompt, whole)
         turn = whole[len(prompt) :].rstrip()

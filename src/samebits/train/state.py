@@ -42,7 +42,7 @@ def starting_adapter(model: Model, name: str, lora: LoRA | None, indexer: bool) 
         if lora is not None and (ranks - {lora.rank} or alphas != dict.fromkeys(lora.choose(model), lora.alpha)):
             raise ValueError(
                 f"the model's adapter {name!r} is not of {lora}; "
-                "leave LoRA out to go on from it, or give the trainer another name"
+                "leave LoRA out (its rank, alpha and targets) to go on from it, or give the trainer another name"
             )
     if indexer and not any(map(of_indexer, tensors)):
         tensors |= model.own_weights()
