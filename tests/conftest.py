@@ -47,7 +47,11 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.name != "test_kernels.py")  # the longest first, so that workers end together
+    # Each of two workers gets half of the list. Both start with long tests, so that they end together.
+    long = [item for item in items if item.path.name == "test_kernels.py"]
+    short = [item for item in items if item not in long]
+    middle = len(items) // 2 - len(long[:2])
+    items[:] = [*long[:2], *short[:middle], *long[2:], *short[middle:]]
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
