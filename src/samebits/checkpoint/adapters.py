@@ -86,7 +86,7 @@ def read_adapter(source: str | Path) -> Saved:
 
 def write_adapter(folder: Path, model: Model, adapter: Adapter, more: Writers) -> None:
     """`more` files come last. Old weights are never left beside a config that is not theirs."""
-    spelled = _WRAPPED if model.wrapped else Spelling()
+    spelled = _WRAPPED if "text_config" in model.options else Spelling()
     modules = {name: list(map(spelled, _members(name, target))) for name, target in model.targets().items()}
     ranks = {each: adapter.shapes[factor_names(name)[0]][-2] for name in adapter.alphas for each in modules[name]}
     alphas = {each: alpha for name, alpha in adapter.alphas.items() for each in modules[name]}

@@ -16,7 +16,7 @@ from samebits.checkpoint.builtin import BUILTIN
 from samebits.checkpoint.drawing import draw, drawn_packing
 from samebits.checkpoint.files import CheckpointError, Files, Stored
 from samebits.checkpoint.layouts import Layout, recognise, scaled_shape, weight_name
-from samebits.checkpoint.loader import build, choose_device, configure, is_builtin, plan_reading
+from samebits.checkpoint.loader import build, configure, is_builtin, plan_reading, real_device
 from samebits.checkpoint.matrices import ScaledMatrix, values_of
 from samebits.checkpoint.merging import HEAD, Merger
 from samebits.checkpoint.quantization import Quantization, quantizable, read_quantization
@@ -80,8 +80,7 @@ def convert(
     """Write `source`, which is what `load` takes, to a new folder in one of `FORMATS`, plus the adapter `merge`."""
     if to not in FORMATS:
         raise ValueError(f"the format must be one of {', '.join(FORMATS)}, not {to!r}")
-    if (place := choose_device(device)).type == "meta":
-        raise ValueError("device must be cpu, cuda or cuda:N, not 'meta'")
+    place = real_device(device)
     with new_folder(Path(destination).expanduser()) as folder, torch.no_grad():
         files = None if is_builtin(source) else Files(source, code=True, also=_ALSO_FETCHED)
         options = BUILTIN[str(source)] if files is None else files.json("config.json")

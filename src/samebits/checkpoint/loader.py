@@ -88,7 +88,7 @@ def load(
     if storages:
         _check(build(family, config, precision, numerics, "meta", storages), place)
     model = build(family, config, precision, numerics, place, storages)
-    model.source, model.options, model.wrapped = str(source), dict(options), "text_config" in options
+    model.source, model.options = str(source), dict(options)
     if place.type == "meta":
         return model
     if files is None:
@@ -157,6 +157,13 @@ def configure(options: dict[str, Any]) -> tuple[Family, Config]:
         return family, family.configure(copy.deepcopy(options))
     except Exception as error:  # transformers' validators raise types of their own
         raise CheckpointError(f"config.json: {' '.join(str(error).split())}") from error
+
+
+def real_device(device: torch.device | str | None) -> torch.device:
+    """For work that needs values."""
+    if (place := choose_device(device)).type == "meta":
+        raise ValueError("device must be cpu, cuda or cuda:N, not 'meta'")
+    return place
 
 
 def choose_device(device: torch.device | str | None) -> torch.device:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from samebits.checkpoint import load
+from samebits.checkpoint.loader import real_device
 from samebits.cli.options import Activations, Adapter, Device, Dtype, IndexFormat, KvFormat, Source, Trust, numerics
 from samebits.cli.progress import steps_shown
 from samebits.runs import Grpo, Options, Run, Settings, Stopped
@@ -95,8 +96,7 @@ def train(
     lora: dict[str, Any] = {
         key: x for key, x in [("rank", rank), ("alpha", alpha), ("targets", names)] if x is not None
     }
-    if device == "meta":
-        raise ValueError("--device must be cpu, cuda or cuda:N, not 'meta'")
+    place = real_device(device)
     settings = Settings(
         steps=steps,
         batch=batch,
@@ -124,7 +124,7 @@ def train(
     )
     rounding, run = numerics(kv, index, activations), Run(data.expanduser(), out.expanduser(), settings, options)
     model = load(
-        source, device=device, dtype=dtype, numerics=rounding, adapter=adapter, trust_remote_code=trust_remote_code
+        source, device=place, dtype=dtype, numerics=rounding, adapter=adapter, trust_remote_code=trust_remote_code
     )
     print(f"Checking {len(run.rows) + len(run.held_out):,} rows.", flush=True)
     run.prepare(model)

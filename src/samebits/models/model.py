@@ -42,7 +42,6 @@ class Model(nn.Module):
         self.chat: str | None = None
         self.source = self.model_type = ""
         self.options: dict[str, Any] = {}  # config.json, as it was read
-        self.wrapped = False  # as the text part of a larger model
         self.ops = [module for module in self.modules() if isinstance(module, Op)]
         self.rack = Rack(self.device)
         self.adapters: dict[str, Adapter] = {}
