@@ -14,6 +14,7 @@ import torch
 from benchmarks import (
     attention,
     attention_backward,
+    cpu,
     exactness,
     latent,
     latent_backward,
@@ -54,7 +55,7 @@ GPU_GROUPS = {
     **{f"train-{family}": partial(training.sliced, family) for family in training.SLICES},
     **{f"exactness-{family}": partial(exactness.sliced, family) for family in training.SLICES},
 }
-GROUPS = {**GPU_GROUPS, "cpu": models.cpu, "train-cpu": models.cpu_training, "speculation-cpu": speculation.cpu}
+GROUPS = {**GPU_GROUPS, "cpu": cpu.generation, "train-cpu": cpu.training, "speculation-cpu": speculation.cpu}
 
 
 def _time(seconds: float | None) -> str:

@@ -12,11 +12,11 @@ from benchmarks.timing import wall_seconds
 from samebits.check.oracle import load_oracle, oracle_scores
 
 
-def _ours(engine: samebits.Engine, prompts: torch.Tensor, tokens: int) -> None:
+def generate_ours(engine: samebits.Engine, prompts: torch.Tensor, tokens: int) -> None:
     engine.generate(prompts.tolist(), samebits.Sampling(max_tokens=tokens, seed=0, ignore_eos=True), progress=False)
 
 
-def _theirs(oracle: Any, prompts: torch.Tensor, tokens: int) -> None:
+def generate_theirs(oracle: Any, prompts: torch.Tensor, tokens: int) -> None:
     ids, lengths = prompts.to(oracle.device), {"min_new_tokens": tokens, "max_new_tokens": tokens}
     oracle.generate(ids, attention_mask=torch.ones_like(ids), do_sample=True, top_k=0, pad_token_id=0, **lengths).cpu()
 
@@ -41,81 +41,35 @@ def sliced(family: str) -> Iterator[Result]:
     engine = samebits.Engine(model, cache_tokens=150_000, prefix_cache=False)
     short, long, longest = (torch.randint(model.vocab_size, (1, length)) for length in (4096, 8192, 131072))
 
-    peers = {"transformers": _step_seconds(partial(_theirs, oracle, short), 8)}
-    ours = _step_seconds(partial(_ours, engine, short), 64)
+    peers = {"transformers": _step_seconds(partial(generate_theirs, oracle, short), 8)}
+    ours = _step_seconds(partial(generate_ours, engine, short), 64)
     yield Result(f"{name}, decode step at 4,096, batch 1", ours, step_floor, step_target, peers)
-    peers = {"transformers": wall_seconds(partial(_theirs, oracle, long, 1), 1)}
-    yield Result(f"{name}, prefill of 8,192", wall_seconds(partial(_ours, engine, long, 1)), floor, target, peers)
+    peers = {"transformers": wall_seconds(partial(generate_theirs, oracle, long, 1), 1)}
+    yield Result(
+        f"{name}, prefill of 8,192", wall_seconds(partial(generate_ours, engine, long, 1)), floor, target, peers
+    )
     peers = {"transformers": wall_seconds(partial(oracle_scores, oracle, long[0].tolist()), 1)}
     ours = wall_seconds(partial(model.logprobs, long))
     yield Result(f"{name}, scoring of 8,192", ours, floor + 8192 * model.head.weight.nbytes / FLOPS, None, peers)
     del oracle
-    yield Result(f"{name}, prefill of 131,072", wall_seconds(partial(_ours, engine, longest, 1), 1))
+    yield Result(f"{name}, prefill of 131,072", wall_seconds(partial(generate_ours, engine, longest, 1), 1))
 
     # The prefix cache keeps the prompts' prefill out of the timed runs. Nearly every expert is read in each step.
     engine = samebits.Engine(model, cache_tokens=600_000)
-    ours = _step_seconds(partial(_ours, engine, torch.randint(model.vocab_size, (64, 4097))), 32)
+    ours = _step_seconds(partial(generate_ours, engine, torch.randint(model.vocab_size, (64, 4097))), 32)
     least = (sum(weight.nbytes for weight in model.parameters()) - model.embed.weight.nbytes) / BYTES_A_SECOND
     yield Result(f"{name}, decode step at 4,096, batch 64", ours, least, 1.5 * least)
 
     samebits.Trainer(model, samebits.LoRA(16))
     engine = samebits.Engine(model, cache_tokens=10_000, prefix_cache=False)
-    yield Result(f"{name}, LoRA, decode step, batch 1", _step_seconds(partial(_ours, engine, short), 64), step_floor)
-    yield Result(f"{name}, LoRA, prefill of 8,192", wall_seconds(partial(_ours, engine, long, 1)), floor)
+    yield Result(
+        f"{name}, LoRA, decode step, batch 1", _step_seconds(partial(generate_ours, engine, short), 64), step_floor
+    )
+    yield Result(f"{name}, LoRA, prefill of 8,192", wall_seconds(partial(generate_ours, engine, long, 1)), floor)
 
     model = samebits.load(name, numerics=samebits.Numerics(kv="fp8", index=index))
     engine = samebits.Engine(model, cache_tokens=10_000, prefix_cache=False)
-    yield Result(f"{name}, rounded, decode step, batch 1", _step_seconds(partial(_ours, engine, short), 64), step_floor)
-    yield Result(f"{name}, rounded, prefill of 8,192", wall_seconds(partial(_ours, engine, long, 1)), floor)
-
-
-SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def cpu() -> Iterator[Result]:
-    model = samebits.load(SMALL, device="cpu")
-    engine, oracle = samebits.Engine(model, prefix_cache=False), load_oracle(SMALL, model, model.dtype)
-    for batch, length, tokens in [(8, 40, 64), (1, 40, 64), (1, 2048, 1)]:
-        prompts = torch.randint(model.vocab_size, (batch, length))
-        ours, theirs = (
-            wall_seconds(partial(run, prompts, tokens), 3) for run in (partial(_ours, engine), partial(_theirs, oracle))
-        )
-        yield Result(f"SmolLM2-135M on CPU, {batch} x ({length:,} + {tokens})", ours, peers={"transformers": theirs})
-
-
-def _our_update(trainer: samebits.Trainer, rollouts: list[samebits.Rollout]) -> None:
-    examples = [samebits.Example.from_rollouts(each, advantage=i % 2 - 0.5) for i, each in enumerate(rollouts)]
-    trainer.forward_backward(examples, loss="grpo")
-    trainer.step()
-
-
-def _their_update(adapted: Any, optimizer: torch.optim.Optimizer, ids: torch.Tensor, tokens: int) -> None:
-    logits = adapted(ids[:, :-1], use_cache=False, logits_to_keep=tokens).logits
-    logprobs = logits.float().log_softmax(2).gather(2, ids[:, -tokens:, None])
-    advantages = (torch.arange(len(ids)) % 2 - 0.5)[:, None, None]
-    (-(logprobs - logprobs.detach()).exp() * advantages).mean().backward()
-    optimizer.step()
-    optimizer.zero_grad()
-
-
-def cpu_training() -> Iterator[Result]:
-    """Scoring, and the two halves of a GRPO step with LoRA of rank 16. transformers recomputes no layer."""
-    import peft
-
-    model = samebits.load(SMALL, device="cpu")
-    oracle, ids = load_oracle(SMALL, model, model.dtype), torch.randint(model.vocab_size, (1, 1024))
-    peers = {"transformers": wall_seconds(partial(oracle_scores, oracle, ids[0].tolist()), 3)}
-    yield Result("SmolLM2-135M on CPU, scoring of 1,024", wall_seconds(partial(model.logprobs, ids), 3), peers=peers)
-
-    engine, trainer = samebits.Engine(model, prefix_cache=False), samebits.Trainer(model, samebits.LoRA(16))
-    adapted = peft.get_peft_model(oracle, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
-    optimizer = torch.optim.AdamW([weight for weight in adapted.parameters() if weight.requires_grad], 1e-5)
-    prompts = torch.randint(model.vocab_size, (8, 40))
-    rollouts = engine.generate(prompts.tolist(), samebits.Sampling(max_tokens=64, ignore_eos=True), progress=False)
-    ids = torch.tensor([each.prompt_ids + each.token_ids for each in rollouts])
-    peers = {"PEFT": wall_seconds(partial(_their_update, adapted, optimizer, ids, 64), 3)}
-    ours = wall_seconds(partial(_our_update, trainer, rollouts), 3)
-    yield Result("SmolLM2-135M on CPU, update on 8 x (40 + 64)", ours, peers=peers)
-    peers = {"PEFT": wall_seconds(partial(_theirs, adapted, prompts, 64), 3)}
-    ours = wall_seconds(partial(_ours, engine, prompts, 64), 3)
-    yield Result("SmolLM2-135M on CPU, LoRA, 8 x (40 + 64)", ours, peers=peers)
+    yield Result(
+        f"{name}, rounded, decode step, batch 1", _step_seconds(partial(generate_ours, engine, short), 64), step_floor
+    )
+    yield Result(f"{name}, rounded, prefill of 8,192", wall_seconds(partial(generate_ours, engine, long, 1)), floor)
