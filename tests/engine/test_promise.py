@@ -129,10 +129,11 @@ def test_prompt_logprobs_after_a_shared_prefix_equal_a_cold_run(device):
 
 
 @pytest.mark.gpu
-def test_three_requests_in_a_graph_of_four_equal_eager():
-    model, prompts = samebits.load("tiny-m3", device="cuda"), random_prompts([2, 30, 200])
+@pytest.mark.parametrize("name", ["tiny-m3", "tiny-v4-fp4", "tiny-glm", "tiny-qwen2"])
+def test_padded_graphs_prefill_and_decode_as_eager_steps_do(name):
+    model, prompts = samebits.load(name, device="cuda"), random_prompts([2, 30, 200])
     sampling, engine = Sampling(max_tokens=20, seed=0, ignore_eos=True), Engine(model, cache_tokens=4096)
     poison(engine)
     eager = Engine(model, cache_tokens=4096, graphs=False).generate(prompts, sampling)
     assert_same_rollouts(engine.generate(prompts, sampling), eager)
-    assert engine.stats.graph_replays == 19
+    assert engine.stats.graph_replays == 20

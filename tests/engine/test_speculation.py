@@ -11,7 +11,7 @@ import samebits
 from samebits import Engine, Sampling
 from samebits.checkpoint.builtin import BUILTIN
 from samebits.engine.drafters import HostDrafter
-from samebits.engine.forward import Shape
+from samebits.engine.forward import Mode, Shape
 from samebits.ops.formats import planes
 from tests.cli.test_cli import run
 from tests.helpers import assert_same_bits, assert_same_rollouts, assert_scoring_agrees, poison, random_prompts
@@ -135,7 +135,7 @@ def test_a_larger_shape_or_an_idle_step_changes_nothing(name, device):
     model, prompts = samebits.load(name, device=device), random_prompts([130, 3])
     sampling, engine = replace(SHORT, max_tokens=5), Engine(model, cache_tokens=512, max_running=2)
     plain, worker, entered = Engine(model, cache_tokens=512).generate(prompts, sampling), engine._worker, []
-    plan, larger = worker.plan, Shape(int(device == "cpu"), 8, 4096, 1)
+    plan, larger = worker.plan, Shape(Mode.EAGER if device == "cpu" else Mode.DECODE, 8, 4096, 1)
 
     def held():
         caches = worker.pool.cache.items()
@@ -155,7 +155,7 @@ def test_a_larger_shape_or_an_idle_step_changes_nothing(name, device):
     assert len(entered) == (5 if device == "cpu" else 2)
     worker.plan = plan
     assert_same_rollouts(engine.generate(prompts, sampling), plain)
-    assert engine.stats.graph_captures == captures + (device == "cuda")
+    assert engine.stats.graph_captures == captures + 2 * (device == "cuda")
 
 
 def test_a_step_that_decodes_prefills_at_most_max_mixed_tokens(device):

@@ -35,7 +35,7 @@ CHANGES = [
 
 
 def padded_as_graphs(engine):
-    """On CPU, decode steps get the rows that a graph would: padded, and each a sequence of its own."""
+    """On CPU, steps get the padding that a graph would."""
     graphs = engine._worker.forward.graphs
     run, graphs.used = graphs.run, True
 

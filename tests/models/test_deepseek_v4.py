@@ -22,7 +22,8 @@ def test_lengths_and_cuts_at_the_edges_of_groups(tmp_path):
 
 
 def test_a_running_sequence_holds_a_constant_number_of_window_pages_and_still_hits(device):
-    engine = Engine(samebits.load("tiny-v4", device=device), max_batch_tokens=128, max_running=1, cache_tokens=4096)
+    model = samebits.load("tiny-v4", device=device)
+    engine = Engine(model, max_batch_tokens=128, max_running=1, cache_tokens=4096, graphs=False)
     pages, held = engine._pool.pages, []
 
     def count(*_):

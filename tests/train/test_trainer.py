@@ -114,7 +114,8 @@ def test_new_requests_get_the_new_version_and_running_ones_keep_theirs(device):
     model, prompts = samebits.load("tiny-v4", device=device), random_prompts([140])
     trainer, engine = started(model), Engine(model, cache_tokens=2048)
     sampling = Sampling(max_tokens=30, seed=0, ignore_eos=True)
-    old = engine.generate(prompts, sampling)
+    engine.generate(prompts, sampling)
+    old = engine.generate(prompts, sampling)  # a prefix hit, which has a graph of its own
     captures = engine.stats.graph_captures
 
     async def overlap():

@@ -29,7 +29,7 @@ class Engine:
     `max_batch_tokens` bounds the rows of a step (8,192 on a GPU, 1,024 on CPU), and `max_running` its sequences.
     `max_mixed_tokens` bounds the prompt rows of a step that also decodes, and so the wait between two tokens.
     The pool holds `cache_tokens`; by default, as many as fit in `memory_share` of the free GPU memory, or in 1 GiB on
-    CPU. `graphs` runs decode steps on a GPU as CUDA graphs. `drafter` is "ngram", "mtp" or a draft model's folder.
+    CPU. `graphs` runs small steps on a GPU as CUDA graphs. `drafter` is "ngram", "mtp" or a draft model's folder.
     """
 
     def __init__(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from samebits.engine.forward import SHORTEST_CONTEXT, Forward, Run, Shape
+from samebits.engine.forward import MIXED_ROWS, SHORTEST_CONTEXT, Forward, Mode, Run, Shape
 from samebits.engine.request import Request
 from samebits.engine.sampler import complete_step
 from samebits.engine.sampling import Sampling
@@ -47,7 +47,7 @@ def _steps(forward: Forward, scheduler: Scheduler, decoded: int) -> Iterator[tup
     """The largest come first, so that the others fit in the memory that those took."""
     longest = min(forward.model.max_length, forward.pool.tokens)
     if forward.model.device.type == "cpu":  # nothing is compiled
-        yield [forward.idle()], Shape(1, 1, SHORTEST_CONTEXT)
+        yield [forward.idle()], Shape(Mode.EAGER, 1, SHORTEST_CONTEXT)
         return
     contexts = sorted({Shape.graphed(1, min(longest, SHORTEST_CONTEXT << i)).context for i in range(20)}, reverse=True)
     most = min(scheduler.max_batch_tokens, longest)
@@ -55,8 +55,13 @@ def _steps(forward: Forward, scheduler: Scheduler, decoded: int) -> Iterator[tup
     between = [rows for power in powers for rows in (power + 1, power * 3 // 2)]
     for stop in (*(min(longest, context) for context in contexts), 0):
         for rows in sorted({min(most, rows) for rows in powers + between * (stop == 0)}, reverse=True):
-            runs = [forward.idle(range(max(0, stop - rows), max(rows, stop)))]
-            yield runs, forward.shape(runs, eager=True)
+            yield [forward.idle(range(max(0, stop - rows), max(rows, stop)))], Shape(Mode.EAGER, rows, max(rows, stop))
+    mixed = range(2, min(scheduler.max_batch_tokens, MIXED_ROWS) + 1)
+    sizes = {Shape.graphed(rows, 1, mode=Mode.MIXED).rows for rows in mixed}
+    for rows in sorted(sizes, reverse=True) if forward.graphs.used else ():
+        for shape in filter(forward.mixes, (Shape(Mode.MIXED, rows, context) for context in contexts)):
+            yield [forward.idle(range(2))], shape
+    mode = Mode.DECODE if forward.graphs.used else Mode.EAGER
     for rows in sorted({Shape.graphed(rows, 1).rows for rows in range(1, decoded + 1)}, reverse=True):
         for context in contexts:
-            yield [forward.idle()] * rows, Shape(int(not forward.graphs.used), rows, context)
+            yield [forward.idle()] * rows, Shape(mode, rows, context)

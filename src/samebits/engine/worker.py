@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from samebits.engine.drafters import Drafter, Passed
-from samebits.engine.forward import Forward, Run, Shape
+from samebits.engine.forward import Forward, Mode, Run, Shape
 from samebits.engine.pool import Pool
 from samebits.engine.sampler import complete_step
 from samebits.engine.scheduler import Scheduler, Work
@@ -79,7 +79,7 @@ class Worker:
         self.model, self._taps = model, drafter.taps if drafter else ()
         self.pool = Pool(sizing, tokens, device, prefix_cache)
         self.scheduler = Scheduler(self.pool, sizing.rows, mixed, max_running)
-        self.forward = Forward(model, self.pool, graphs)
+        self.forward = Forward(model, self.pool, graphs, max_running)
         self.speculation = Speculation(drafter, self.forward, sizing.rows)
         self._work: Work = []
         self._runs: list[Run] = []
@@ -114,7 +114,7 @@ class Worker:
                 before = [len(request.tokens) for request, _ in work]
                 complete_step(self.model.head, features[0], versions, work)
                 self._generated += sum(len(request.tokens) for request, _ in work) - sum(before)
-                self.speculation.step(Passed(work, features, bool(shape.eager)), before)
+                self.speculation.step(Passed(work, features, shape.mode != Mode.DECODE), before)
                 self.scheduler.advance(work)
                 self.steps += 1
 

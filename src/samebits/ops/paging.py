@@ -54,7 +54,7 @@ class Spans(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Paging:
-    """Rows are packed sequence by sequence, at consecutive positions, and each sequence has at least one.
+    """Rows are packed sequence by sequence, at consecutive positions, and only the last sequences may have none.
 
     A cache is `[heads, slots, width]`. Position `p` of sequence `s` is slot
     `table[s, p // page_size] * page_size + p % page_size`. All tensors are int32.
@@ -85,7 +85,7 @@ class Paging:
         )
         require(span > 0 and span % 128 == 0, "span must be a positive multiple of 128")
         longest = max((each.stop for each in ranges), default=1)
-        arrays = [*row_arrays(ranges), page_table(pages, -(-longest // page_size))]
+        arrays = [*row_arrays(ranges), page_table(pages, -(-longest // page_size), len(pages))]
         positions, sequences, starts, table = upload(arrays, torch.device(device))
         return cls(positions, sequences, starts, table, page_size, longest, tuple(ranges), span)
 
@@ -94,7 +94,7 @@ class Paging:
         return self.positions.shape[0] == self.table.shape[0]
 
     def rows(self, rows: range) -> "Paging":
-        """Just these rows. Some sequences may then have none, which only the references allow."""
+        """Just these rows. Any sequence may then have none, which only the references allow."""
         if len(rows) == len(self.positions):
             return self
         some, starts = slice(rows.start, rows.stop), (self.starts - rows.start).clamp(0, len(rows))
@@ -122,10 +122,10 @@ def row_arrays(ranges: Sequence[range]) -> list[NDArray[np.int32]]:
     return [np.arange(starts[-1], dtype=np.int32) + shifts[sequences], sequences, starts]
 
 
-def page_table(pages: Sequence[Sequence[int]], width: int) -> NDArray[np.int32]:
+def page_table(pages: Sequence[Sequence[int]], width: int, height: int) -> NDArray[np.int32]:
     """`Paging.table`, on the host. Triton compiles anew for a stride that is not a multiple of 16, so it always is."""
-    table = np.zeros((len(pages), -(-width // 16) * 16), np.int32)
-    for row, held in zip(table, pages, strict=True):
+    table = np.zeros((height, -(-width // 16) * 16), np.int32)
+    for row, held in zip(table, pages, strict=False):
         row[: min(width, len(held))] = held[:width]
     return table
 

@@ -17,7 +17,7 @@ class Passed(NamedTuple):
 
     work: Work
     features: Sequence[Tensor]  # a row for each position of the work: the head's input, then each tap
-    eager: bool
+    prefills: bool
 
 
 class Drafter(ABC):

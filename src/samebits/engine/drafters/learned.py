@@ -38,7 +38,7 @@ class Learned(Drafter, Generic[Network]):
                 last[request] = Run(request.tokens[-1:], range(position, position + 1), tables)
                 rows.append(first + position - span.start)
             first += len(span)
-        state = self._absorb(forward, runs, passed.features, forward.shape(runs, passed.eager))
+        state = self._absorb(forward, runs, passed.features, forward.shape(runs, passed.prefills))
         if not last:
             return {}
         if len(rows) < len(state):
