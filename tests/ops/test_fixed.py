@@ -11,7 +11,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from samebits.ops import fixed, onednn, products, serial, shortcuts
+from samebits import ops
+from samebits.ops import decoded, fixed, onednn, products, serial, shortcuts
+from samebits.ops.formats import decode
+from samebits.ops.scaled import MXFP4, MXFP8, quantize
 from tests.helpers import assert_near, assert_same_bits, threads
 
 OFTEN = shortcuts.PATIENCE + onednn.PATIENCE + 2  # enough for a trial, and then for a packed copy
@@ -23,12 +26,13 @@ def cancelling(rows, outputs, depth, dtype, by_rows=True):
 
 
 @pytest.mark.parametrize("by_rows", [True, False])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize(("outputs", "depth"), [(24, 48), (72, 4096), pytest.param(2100, 1536, marks=pytest.mark.slow)])
 def test_a_product_has_the_same_bits_before_and_after_a_shortcut_at_any_thread_count(outputs, depth, dtype, by_rows):
     x, weight = cancelling(40, outputs, depth, dtype, by_rows)
     with threads(1):
-        whole = products.tiled_matmul(x, weight.contiguous())
+        wide = torch.float32 if decoded._lacking(dtype) else dtype
+        whole = products.tiled_matmul(x.to(wide), weight.contiguous().to(wide)).to(dtype)
     assert whole.count_nonzero() > whole.numel() // 2
     for count, rows in (1, 1), (2, 5), (3, 40), (6, 1):
         with threads(count):
@@ -119,12 +123,36 @@ def test_a_packed_copy_follows_changes_to_its_weight_and_goes_with_it():
 
 
 @packs
+@pytest.mark.parametrize("blocks", [MXFP8, MXFP4], ids=lambda x: x.codes)
+def test_a_decoded_copy_keeps_the_bits_and_follows_codes_and_scales(blocks, monkeypatch):
+    monkeypatch.setattr(decoded, "_DECODED", 128 * 64)
+    monkeypatch.setattr(decoded, "_COPIED_ROWS", 256)
+    x = torch.randn(3, 64).bfloat16()
+    weight = ops.Quantized.of(*quantize(torch.randn(400, 64), blocks), blocks, x.dtype)
+    gc.collect()
+    before = len(onednn._sizes)
+    for change in lambda: None, lambda: weight.scales.add_(1), lambda: weight.codes.bitwise_xor_(0x80):
+        change()
+        wanted = ops.linear(x, weight.dequantize())
+        for _ in range(OFTEN):
+            assert_same_bits(ops.linear(x, weight), wanted)
+        assert len(onednn._sizes) == before + 2
+
+
+def test_many_fp8_codes_decode_as_few_do():
+    codes = torch.arange(256, dtype=torch.uint8)
+    few, many = decode(codes, "e4m3"), decode(codes.repeat(64, 1).T, "e4m3")[:, -1]
+    assert many.isnan().tolist() == few.isnan().tolist()
+    assert_same_bits(many.nan_to_num(), few.nan_to_num())
+
+
+@packs
 def test_packed_copies_stay_within_their_room(monkeypatch):
     weights = torch.randn(3, 64, 64)
     gc.collect()
     monkeypatch.setattr(onednn, "KEPT_BYTES", sum(onednn._sizes.values()) + 2 * weights[0].nbytes)
     for _ in range(OFTEN):
-        copies = [onednn.kept(weight, torch.float32) for weight in weights]
+        copies = [onednn.kept([weight], None, weight.nbytes, weight.clone) for weight in weights]
     assert [copy is not None for copy in copies] == [True, True, False]
 
 

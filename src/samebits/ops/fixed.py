@@ -9,9 +9,21 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from samebits.ops.products import COLUMNS, bmm, matmul, matmul_each
+from samebits.ops.decoded import decoded_matmul, matmul, matmul_each
+from samebits.ops.products import COLUMNS, bmm
 
-__all__ = ["COLUMNS", "ROWS", "bmm", "in_blocks", "inverse_rms", "matmul", "matmul_each", "sigmoid", "total"]
+__all__ = [
+    "COLUMNS",
+    "ROWS",
+    "bmm",
+    "decoded_matmul",
+    "in_blocks",
+    "inverse_rms",
+    "matmul",
+    "matmul_each",
+    "sigmoid",
+    "total",
+]
 
 ROWS = 16  # of an fp32 tile
 _BLOCK = 1 << 17  # elements for each thread

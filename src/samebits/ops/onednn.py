@@ -1,6 +1,7 @@
 """oneDNN's product on x86, and copies of weights in its own layout, which a decode step reads in half the time."""
 
 import weakref
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,8 @@ if torch._C._has_mkldnn and "AVX" in torch.backends.cpu.get_cpu_capability():
 
 @dataclass
 class _Copy:
-    version: int
+    version: list[tuple[int, int]]
+    others: Sequence[Tensor]  # held, so that no new tensor takes the address of one
     calls: int = 0
     packed: Tensor | None = None
 
@@ -34,23 +36,25 @@ def pack(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), 32)
 
 
-def kept(weight: Tensor, dtype: torch.dtype) -> Tensor | None:
-    """`pack(weight.to(dtype))`, once the weight has been read a few times unchanged, and if there is room.
+def kept(sources: Sequence[Tensor], how: Hashable, size: int, make: Callable[[], Tensor]) -> Tensor | None:
+    """`pack(make())`, of `size` bytes, once it has been wanted a few times with `sources` unchanged, if there is room.
 
-    It goes with the tensor of which `weight` is a view.
+    `how` tells apart what is made of the same sources. The copy goes with the tensor of which the first is a view.
     """
-    if weight.is_inference():  # nothing counts its changes
+    first = sources[0]
+    if any(map(Tensor.is_inference, sources)):  # nothing counts their changes
         return None
-    owner = weight if weight._base is None else weight._base
-    key = id(owner), weight.data_ptr(), weight.shape, weight.stride(), dtype
+    owner = first if first._base is None else first._base
+    key = id(owner), first.data_ptr(), first.shape, first.stride(), how
+    version = [(source.data_ptr(), source._version) for source in sources]
     if (copy := _copies.get(key)) is None:
         weakref.finalize(owner, _forget, key)
-    if copy is None or copy.version != weight._version:
+    if copy is None or copy.version != version:
         _sizes.pop(key, None)
-        copy = _copies[key] = _Copy(weight._version)
+        copy = _copies[key] = _Copy(version, sources[1:])
     copy.calls += 1
-    if copy.calls == PATIENCE and sum(_sizes.values(), size := weight.numel() * dtype.itemsize) <= KEPT_BYTES:
-        copy.packed, _sizes[key] = pack(weight.to(dtype)), size
+    if copy.calls == PATIENCE and sum(_sizes.values(), size) <= KEPT_BYTES:
+        copy.packed, _sizes[key] = pack(make()), size
     return copy.packed
 
 

@@ -15,38 +15,43 @@ Product = Callable[[Tensor, Tensor], Tensor]
 COLUMNS = 64  # libraries have other code for products with fewer outputs
 _TILE_COLUMNS = 1024
 _MANY_ROWS, _MOST_ROWS = 512, 1024  # a call takes up to the first, or else just the second
-_FEW_ROWS, _LARGE = 32, 1 << 18  # with these rows and elements, a product's time goes into reading its weight
-_WIDENED_ROWS = 4096
+_FEW_ROWS = 256  # with more, a packed weight is no faster
 # On AMD's processors oneDNN's fp32 product is twice as fast as MKL's, but a call costs more.
 _DEEP = 512  # from this depth on, it defines the bits
 _MUCH_WORK = 1 << 21  # and from this many terms on, it is tried
+_TRIAL_ROWS, _TRIAL_WORK = 128, 1 << 22  # from here on a trial costs no more than the tiles, and does not wait
 
 
-def matmul(x: Tensor, weight: Tensor) -> Tensor:
-    """`x @ weight.T` in `x`'s dtype, which may be the wider, with the bits of `tiled_matmul`."""
-    (rows, depth), outputs, dtype = x.shape, weight.shape[0], x.dtype
-    if weight.dtype != dtype and outputs > _WIDENED_ROWS:
-        return torch.cat([matmul(x, part) for part in weight.split(_WIDENED_ROWS)], 1)
-    if 0 < rows <= _FEW_ROWS and outputs * depth >= _LARGE and dtype in onednn.DTYPES:
-        shortcut = _packed_shortcut(_least(rows), outputs, depth, dtype)
-        if shortcut and (packed := onednn.kept(weight, dtype)) is not None:
-            return _at_once(onednn.linear, shortcut.height, x, packed)
-    weight = weight if weight.dtype == dtype else weight.to(dtype)
+def plain_matmul(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T` for operands of one dtype, with the bits of `tiled_matmul`."""
+    (rows, depth), outputs = x.shape, weight.shape[0]
     if rows > _MANY_ROWS and rows != _MOST_ROWS:
-        return torch.cat([matmul(some, weight) for some in x.split(_MOST_ROWS if rows > _MOST_ROWS else _MANY_ROWS)])
+        return torch.cat(
+            [plain_matmul(some, weight) for some in x.split(_MOST_ROWS if rows > _MOST_ROWS else _MANY_ROWS)]
+        )
     by_rows = _by_rows(weight) if rows else None
-    shortcut = None if by_rows is None else _shortcut(_least(rows), outputs, depth, dtype, by_rows)
+    find = _prompt if rows >= _TRIAL_ROWS and rows * outputs * depth >= _TRIAL_WORK else _patient
+    shortcut = None if by_rows is None else find(_least(rows), outputs, depth, x.dtype, by_rows)
     return _at_once(*shortcut, x, weight) if shortcut else tiled_matmul(x, weight)
 
 
+def packed_matmul(x: Tensor, outputs: int, step: int, packed: Callable[[], Tensor | None]) -> Tensor | None:
+    """The bits of `tiled_matmul` by each `step` rows of a weight, if `packed` has a copy of it and that gives them."""
+    rows, depth = x.shape
+    if not 0 < rows <= _FEW_ROWS or x.dtype not in onednn.DTYPES:
+        return None
+    shortcut = _packed_shortcut(_least(rows), outputs, depth, x.dtype, step)
+    return None if not shortcut or (copy := packed()) is None else _at_once(onednn.linear, shortcut.height, x, copy)
+
+
 def bmm(x: Tensor, weights: Tensor) -> Tensor:
-    """`matmul` of each of `x [matrices, rows, K]` by its own of `[matrices, N, K]`, which has the same dtype."""
+    """`plain_matmul` of each of `x [matrices, rows, K]` by its own of `[matrices, N, K]`, which has the same dtype."""
     (count, rows, depth), outputs = x.shape, weights.shape[1]
     if count == 1:
-        return matmul(x[0], weights[0])[None]
+        return plain_matmul(x[0], weights[0])[None]
     by_rows, count = _by_rows(weights), min(count, 2 * torch.get_num_threads() + 1)
     shortcut = None if by_rows is None else _batched_shortcut(count, _least(rows), outputs, depth, x.dtype, by_rows)
-    return _at_once(*shortcut, x, weights) if shortcut else torch.stack(list(map(matmul, x, weights)))
+    return _at_once(*shortcut, x, weights) if shortcut else torch.stack(list(map(plain_matmul, x, weights)))
 
 
 def tiled_matmul(x: Tensor, weight: Tensor) -> Tensor:
@@ -59,8 +64,8 @@ def tiled_matmul(x: Tensor, weight: Tensor) -> Tensor:
         plain = held.is_contiguous() and len(held) % COLUMNS == held.data_ptr() % 64 == 0
         blocks = (held if plain else _padded(held, len(held) + -len(held) % COLUMNS)).split(_TILE_COLUMNS)
         products = serial.each(_library, [(tile, block) for block in blocks for tile in tiles])
-        columns += [_joined(products[first : first + len(tiles)], 0) for first in range(0, len(products), len(tiles))]
-    return _joined(columns, 1)[:rows, :outputs].contiguous()
+        columns += [joined(products[first : first + len(tiles)], 0) for first in range(0, len(products), len(tiles))]
+    return joined(columns, 1)[:rows, :outputs].contiguous()
 
 
 def _library(x: Tensor, weight: Tensor) -> Tensor:
@@ -68,7 +73,7 @@ def _library(x: Tensor, weight: Tensor) -> Tensor:
     return onednn.linear(x, weight) if deep else F.linear(x, weight)
 
 
-def _joined(parts: list[Tensor], dim: int) -> Tensor:
+def joined(parts: list[Tensor], dim: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
@@ -94,23 +99,32 @@ class _Shortcut(NamedTuple):
     height: int  # to which the rows are padded
 
 
-def _first(calls: Sequence[Product], least: int, *operands: Any, matrices: int = 1) -> _Shortcut | None:
+def _first(
+    calls: Sequence[Product], least: int, *operands: Any, matrices: int = 1, step: int | None = None
+) -> _Shortcut | None:
+    def tiled(x: Tensor, weight: Tensor) -> Tensor:
+        return joined([tiled_matmul(x, part) for part in weight.split(step or len(weight))], 1)
+
     for height in least, *(more for more in (2, 4, 8, 16) if more > least):
+        draw = partial(shortcuts.cancelling, matrices * height, *operands)
         for call in calls:
-            if shortcuts.agree(tiled_matmul, call, partial(shortcuts.cancelling, matrices * height, *operands)):
+            if shortcuts.agree(partial(shortcuts.by_distinct_rows, tiled), call, draw):
                 return _Shortcut(call, height)
     return None
 
 
-@shortcuts.tried
 def _shortcut(least: int, outputs: int, depth: int, dtype: torch.dtype, by_rows: bool) -> _Shortcut | None:
     much = dtype == torch.float32 and dtype in onednn.DTYPES and least * outputs * depth >= _MUCH_WORK
     return _first([onednn.linear, _library] if much else [_library], least, outputs, depth, dtype, by_rows)
 
 
+_patient, _prompt = shortcuts.tried(_shortcut), shortcuts.tried(_shortcut, patience=0)
+
+
 @shortcuts.tried
-def _packed_shortcut(least: int, outputs: int, depth: int, dtype: torch.dtype) -> _Shortcut | None:
-    return _first([lambda x, weight: onednn.linear(x, onednn.pack(weight))], least, outputs, depth, dtype, True)
+def _packed_shortcut(least: int, outputs: int, depth: int, dtype: torch.dtype, step: int) -> _Shortcut | None:
+    calls = [lambda x, weight: onednn.linear(x, onednn.pack(weight))]
+    return _first(calls, least, outputs, depth, dtype, True, step=step)
 
 
 @shortcuts.tried
@@ -133,10 +147,3 @@ def _at_once(call: Product, height: int, x: Tensor, weight: Tensor) -> Tensor:
     if height == (rows := x.shape[-2]) and x.is_contiguous() and x.data_ptr() % 64 == 0:
         return call(x, weight)
     return call(_padded(x, height), weight).narrow(-2, 0, rows)
-
-
-def matmul_each(x: Tensor, weights: Tensor) -> Tensor:
-    """`matmul` of `x [rows, matrices, K]` by `[matrices, N, K]`."""
-    if x.shape[1] == 1:
-        return matmul(x.squeeze(1), weights.squeeze(0)).unsqueeze(1)
-    return torch.stack(list(map(matmul, x.unbind(1), weights.unbind())), 1)

@@ -94,6 +94,8 @@ class Quantized(Coded):
 
     def _reordered(self, codes: Tensor, back: bool) -> Tensor:
         """Thread `t` of 4 has the columns `8j + 2t + e` as nibble `4e + j`; if widened, `16j + 4t + e` as `4j + e`."""
+        if back and codes.is_cpu:
+            return _restored(codes, self.tops is not None)
         if self.tops is not None:
             pairs = codes.view(torch.int16).unflatten(-1, (-1, 4, 2) if back else (-1, 2, 4))
             return pairs.mT.flatten(-3).view(torch.uint8)
@@ -133,12 +135,23 @@ class Quantized(Coded):
         return dequantize(codes, self.scales, self.blocks, dtype or self.dtype)
 
 
+def _restored(codes: Tensor, widened: bool) -> Tensor:
+    """Undoes the reordering a word at a time, as a CPU is slow to move single nibbles."""
+    words = codes.view(torch.int32)
+    if widened:
+        runs = [half.to(torch.int16).view(torch.int64) for half in (words, words >> 16)]
+    else:
+        runs = [(words >> at & 15 | words >> at + 12 & 240).to(torch.uint8).view(torch.int32) for at in (0, 4, 8, 12)]
+    return torch.stack(runs, -1).flatten(-2).view(torch.uint8)
+
+
 def quantized_product(x: Rows, weight: Quantized, dtype: torch.dtype, transposed: bool) -> Tensor:
     """The reference for `x [rows, K]` and a matrix, giving `dtype`. Packed inputs keep all in fp32."""
     precision = torch.float32 if isinstance(x, Packed) else weight.dtype
     rows = unpack(x, torch.float32 if isinstance(x, Packed) else dtype)
     if transposed:
         return fixed.matmul(rows, weight.dequantize(precision).to(rows.dtype).T)
-    step = max(1, (1 << 19) // (128 * weight.shape[1])) * 128  # rows that stay in the cache once decoded
-    parts = (weight[first : first + step].dequantize(precision) for first in range(0, len(weight), step))
-    return torch.cat([fixed.matmul(rows, part.to(rows.dtype)) for part in parts], 1)
+    how = weight.blocks, precision, weight.tops is None
+    return fixed.decoded_matmul(
+        rows, len(weight), lambda some: weight[some].dequantize(precision), weight.tensors(), how
+    )

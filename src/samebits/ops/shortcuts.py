@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,7 +29,7 @@ class _Record:
     verdict: Any = None
 
 
-def tried(trial: Callable[P, R]) -> Callable[P, R | None]:
+def tried(trial: Callable[P, R], patience: int = PATIENCE) -> Callable[P, R | None]:
     """Gives None until the arguments have recurred at this thread count, and from then on one `trial`'s verdict."""
 
     @functools.lru_cache(maxsize=1 << 14)
@@ -38,9 +39,9 @@ def tried(trial: Callable[P, R]) -> Callable[P, R | None]:
     @functools.wraps(trial)
     def verdict(*args: P.args, **kwargs: P.kwargs) -> R | None:
         record = record_of(torch.get_num_threads(), *args, *kwargs.items())
-        if record.calls < PATIENCE:
+        if record.calls < patience:
             record.calls += 1
-        elif record.calls == PATIENCE:
+        elif record.calls == patience:
             record.calls += 1
             with exact_settings(torch.device("cpu")):
                 record.verdict = trial(*args, **kwargs)
@@ -57,11 +58,16 @@ def agree(
     for _ in range(_ROUNDS):
         operands = tuple(draw(random))
         wanted, got = (call(*operands).flatten() for call in (fixed, fast))
-        if not torch.equal(wanted.view(torch.uint8), got.view(torch.uint8)):
+        if not np.array_equal(wanted.view(torch.uint8).numpy(), got.view(torch.uint8).numpy()):
             return False
         if len(wanted) >= _ENOUGH:
             break
     return True
+
+
+def by_distinct_rows(fixed: Callable[[Tensor, Tensor], Tensor], x: Tensor, weight: Tensor) -> Tensor:
+    """`fixed` of operands from `cancelling`, whose rows repeat, for the price of one tile."""
+    return fixed(x[:_DISTINCT_INPUTS], weight).index_select(0, torch.arange(len(x)) % _DISTINCT_INPUTS)
 
 
 def cancelling(

@@ -172,7 +172,7 @@ class Trellis(Transformed):
 def inner_product(x: Tensor, part: Trellis, transposed: bool = False) -> Tensor:
     """For the references: fp32 rows by the inner values of a matrix of one part."""
     if not transposed:
-        return torch.cat([fixed.matmul(x, piece.inner().float()) for piece in part.pieces()], 1)
+        return fixed.decoded_matmul(x, padded(len(part)), lambda rows: part[rows].inner(), [part.codes], part.codebook)
     total, first = x.new_zeros(len(x), padded(part.depth)), 0
     for piece in part.pieces():
         total += fixed.matmul(x[:, first : (first := first + padded(len(piece)))], piece.inner().T.float())
