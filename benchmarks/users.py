@@ -1,13 +1,17 @@
-"""Clients of `/v1/completions`, a thread each. They run in a process of their own, away from the server's GIL."""
+"""Clients of `/v1/completions`. They run in a process of their own, away from the server's GIL.
 
+They share one event loop and do little there: hundreds of threads with `http.client` take longer than the server does.
+"""
+
+import asyncio
 import json
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator
 from contextlib import closing
 from dataclasses import dataclass
-from http.client import HTTPConnection
 from urllib.parse import urlsplit
+
+Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 @dataclass
@@ -28,36 +32,52 @@ class Exchange:
     usage: dict
 
 
-def _exchange(connection: HTTPConnection, prompt: list[int], load: Load) -> Exchange:
+def _request(prompt: list[int], load: Load) -> bytes:
     body = {"prompt": prompt, "max_tokens": load.max_tokens, "ignore_eos": True, "return_token_ids": True}
     if load.stream:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-    content, found = json.dumps(body).encode(), Exchange(time.perf_counter(), [], [], {})
-    connection.request("POST", "/v1/completions", content, {"Content-Type": "application/json"})
-    response = connection.getresponse()
-    if response.status != 200:
-        raise RuntimeError(f"the server answered {response.status}: {response.read().decode()}")
-    for line in response if load.stream else [response.read()]:
-        if (text := line.removeprefix(b"data: ")).startswith(b"{"):
-            now, chunk = time.perf_counter(), json.loads(text)
-            found.usage = chunk.get("usage") or found.usage
-            for choice in chunk["choices"]:
-                found.chunks.append(now)
-                found.tokens += choice["token_ids"]
-    return found
+    content = json.dumps(body)
+    return (
+        f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode()
+    )
+
+
+async def _response(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
+    """Its JSON objects, as they come. The server never cuts an event between two of HTTP's chunks."""
+    head = await reader.readuntil(b"\r\n\r\n")
+    if length := head.partition(b"content-length: ")[2].partition(b"\r\n")[0]:
+        body = await reader.readexactly(int(length))
+        if not head.startswith(b"HTTP/1.1 200"):
+            raise RuntimeError(f"the server answered {body.decode()}")
+        yield body
+        return
+    while chunk := (await reader.readexactly(int(await reader.readline(), 16) + 2)).strip():
+        for event in chunk.split(b"\n\n"):
+            if event != b"data: [DONE]":
+                yield event.removeprefix(b"data: ")
+
+
+async def _user(connection: Connection, prompts: list[list[int]], load: Load) -> list[Exchange]:
+    (reader, writer), history, exchanges = connection, load.prefix or [], []
+    with closing(writer):
+        for prompt in prompts:
+            request, found = _request(history + prompt, load), Exchange(time.perf_counter(), [], [], {})
+            writer.write(request)
+            async for text in _response(reader):
+                now, chunk = time.perf_counter(), json.loads(text)
+                found.usage = chunk.get("usage") or found.usage
+                for choice in chunk["choices"]:
+                    found.chunks.append(now)
+                    found.tokens += choice["token_ids"]
+            exchanges.append(found)
+            history = history + prompt + found.tokens if load.prefix else []
+    return exchanges
 
 
 def run(url: str, load: Load) -> list[Exchange]:
-    together = threading.Barrier(len(load.users))
+    async def together() -> list[list[Exchange]]:
+        address = urlsplit(url)
+        connections = [await asyncio.open_connection(address.hostname, address.port) for _ in load.users]
+        return await asyncio.gather(*map(_user, connections, load.users, [load] * len(connections)))
 
-    def user(prompts: list[list[int]]) -> list[Exchange]:
-        history, exchanges = load.prefix or [], []
-        with closing(HTTPConnection(urlsplit(url).netloc, timeout=3600)) as connection:
-            together.wait()
-            for prompt in prompts:
-                exchanges.append(_exchange(connection, history + prompt, load))
-                history = history + prompt + exchanges[-1].tokens if load.prefix else []
-        return exchanges
-
-    with ThreadPoolExecutor(len(load.users)) as threads:
-        return [exchange for exchanges in threads.map(user, load.users) for exchange in exchanges]
+    return [exchange for exchanges in asyncio.run(together()) for exchange in exchanges]

@@ -6,6 +6,7 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from samebits.server import openai
 from samebits.server.bodies import refusal, reply
@@ -14,10 +15,28 @@ from samebits.server.gate import Gate
 from samebits.server.service import Service
 
 
-def build_app(service: Service, more: Sequence[APIRouter] = ()) -> FastAPI:
+def build_app(service: Service, more: Sequence[APIRouter] = ()) -> ASGIApp:
+    """Completions go around FastAPI, whose layers would be a good part of a short request's cost."""
+    completions, routers = openai.routes(service)
+    others = _others(service, [*routers, *more])
+
+    async def complete(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] != "POST":
+            raise HTTPException(405, headers={"Allow": "POST"})
+        response = await completions[scope["path"]](Request(scope, receive))
+        await response(scope, receive, send)
+
+    gated = Gate(complete, service.settings)
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        await (gated if scope["path"] in completions else others)(scope, receive, send)
+
+    return app
+
+
+def _others(service: Service, routers: Sequence[APIRouter]) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.add_middleware(Gate, settings=service.settings)
-    openai.add_routes(app, service)
 
     @app.exception_handler(HTTPException)
     async def not_routed(request: Request, error: HTTPException) -> Response:
@@ -36,6 +55,6 @@ def build_app(service: Service, more: Sequence[APIRouter] = ()) -> FastAPI:
     async def metrics() -> Response:
         return Response(service.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    for router in more:
+    for router in routers:
         app.include_router(router)
     return app

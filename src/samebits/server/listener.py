@@ -36,6 +36,7 @@ def url_of(bound: socket.socket) -> str:
 def favour_latency() -> None:
     """For a process that does nothing but serve, once it has warmed up."""
     gc.freeze()  # a full collection would otherwise stop all streams to walk through the libraries' objects
+    gc.set_threshold(100_000)  # above what the requests in flight hold: they make no cycles, so walking them is waste
     sys.setswitchinterval(0.0005)  # each PyTorch call gives up the GIL, and a template would then keep it for 5 ms
 
 

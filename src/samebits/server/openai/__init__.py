@@ -1,18 +1,22 @@
 """OpenAI's API, with vLLM's extensions."""
 
+from collections.abc import Awaitable, Callable
 from functools import partial
 
-from fastapi import FastAPI
+from fastapi import APIRouter, Request, Response
 
 from samebits.server.openai import chat, completions, models, tokens
 from samebits.server.openai.logprobs import Vocabulary
 from samebits.server.service import Service
 
+Route = Callable[[Request], Awaitable[Response]]
 
-def add_routes(app: FastAPI, service: Service) -> None:
+
+def routes(service: Service) -> tuple[dict[str, Route], list[APIRouter]]:
+    """The two kinds of completion by their paths, and the rest."""
     vocabulary = Vocabulary(service.model.tokenizer)
-    # As plain routes, these skip FastAPI's dependencies, which would be a third of a short request's cost.
-    for path, complete in ("/v1/completions", completions.complete), ("/v1/chat/completions", chat.complete):
-        app.add_route(path, partial(complete, service, vocabulary), ["POST"])
-    app.include_router(models.router(service))
-    app.include_router(tokens.router(service, vocabulary))
+    completing: dict[str, Route] = {
+        "/v1/completions": partial(completions.complete, service, vocabulary),
+        "/v1/chat/completions": partial(chat.complete, service, vocabulary),
+    }
+    return completing, [models.router(service), tokens.router(service, vocabulary)]

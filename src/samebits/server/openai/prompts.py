@@ -51,7 +51,7 @@ def chat_text(service: Service, fields: Conversation) -> str:
     template = str(getattr(model.tokenizer, "chat_template", None) or "")
     messages, options = checked_messages(fields.messages, template), dict(fields.chat_template_kwargs)
     check_tools(fields.tools)
-    if template:  # these would reach `apply_chat_template` itself, which runs any template that it is given
+    if template and options:  # these would reach `apply_chat_template` itself, which runs any template that it is given
         own = {*inspect.signature(model.tokenizer.apply_chat_template).parameters, "messages", "conversations"}
         if name := next((name for name in options if name in own and name not in _OPTIONS), None):
             raise ApiError(400, f"chat_template_kwargs may not set {name}", param="chat_template_kwargs")
