@@ -3,6 +3,7 @@ import contextlib
 import subprocess
 import sys
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -202,6 +203,19 @@ def test_a_broken_step_leaves_no_unwritten_page_in_the_prefix_cache(engine, erro
     rollouts = engine.generate(prompts, SHORT)
     assert rollouts[0].cached_tokens == 0
     assert_scoring_agrees(engine.model, rollouts)
+
+
+def test_a_step_that_ran_out_of_memory_gives_back_what_it_had(engine, monkeypatch):
+    held = []
+
+    def fail(stream, *_):
+        held.append(weakref.ref(stream.branch))
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(engine.model.blocks[1], "queries", fail)
+    with pytest.raises(torch.OutOfMemoryError) as kept:
+        engine.generate(random_prompts([30]), SHORT)
+    assert kept.value.__traceback__ and held[0]() is None
 
 
 def test_logits_that_are_not_finite_fail_only_their_request(device):

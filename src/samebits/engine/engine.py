@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import threading
+import traceback
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -242,6 +243,7 @@ class Engine:
         try:
             self._intake.step()
         except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the step's activations while the error lives
             self._intake.fail(error if isinstance(error, Exception) else RuntimeError("the step was interrupted"))
             if not isinstance(error, Exception):
                 raise

@@ -1,6 +1,7 @@
 """Errors, in OpenAI's shape."""
 
 import logging
+import traceback
 from typing import Any
 
 from pydantic import ValidationError
@@ -21,6 +22,7 @@ class ApiError(Exception):
 
     @classmethod
     def of(cls, error: Exception, request_id: str) -> "ApiError":
+        traceback.clear_frames(error.__traceback__)  # they hold bodies or tensors, in a cycle that is seldom collected
         if isinstance(error, ApiError):
             return error
         if isinstance(error, ValidationError):

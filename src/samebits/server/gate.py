@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import re
 import secrets
-import traceback
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -49,9 +48,7 @@ class Gate:
         except Exception as error:
             if started:
                 raise
-            refused = refusal(ApiError.of(error, request_id))
-            traceback.clear_frames(error.__traceback__)  # they hold the body, in a cycle that is seldom collected
-            await refused(scope, receive, stamp)
+            await refusal(ApiError.of(error, request_id))(scope, receive, stamp)
 
 
 async def _answer(app: ASGIApp, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
