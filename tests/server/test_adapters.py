@@ -60,3 +60,12 @@ def test_only_the_operators_folder_is_read(live, folders):
         for name in "tiny", "default", "base", "":
             assert live.post("/v1/load_lora_adapter", lora_name=name, lora_path="a").status_code == 400
         assert not live.service.model.adapters
+
+
+def test_a_damaged_adapter_is_named_as_the_client_named_it(live, tmp_path):
+    (tmp_path / "torn").mkdir()
+    (tmp_path / "torn/adapter_config.json").write_text("{")
+    with serving(live.engine, adapter_dir=tmp_path) as live:
+        for path in "torn", ".":
+            message = live.post("/v1/load_lora_adapter", lora_name="x", lora_path=path).json()["error"]["message"]
+            assert f"cannot read {path}/adapter_config.json" in message and str(tmp_path) not in message

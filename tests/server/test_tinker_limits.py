@@ -141,6 +141,17 @@ def test_a_model_or_a_sample_that_cannot_be_made_is_named(client, served, tmp_pa
         tinker.ServiceClient(base_url=served.live.url, api_key="tml-wrong").holder  # noqa: B018
 
 
+def test_a_damaged_checkpoint_is_named_by_its_tinker_path(client, served):
+    path = new_model(client).save_state("torn").result().path
+    (served.folder / path.removeprefix("tinker://") / "adapter_config.json").write_text("{")
+    for request in (
+        lambda: client.create_training_client_from_state(path),
+        lambda: sample(client.create_sampling_client(model_path=path).result(), [5]),
+    ):
+        with pytest.raises(tinker.TinkerError, match=f"cannot read {path}/adapter_config.json"):
+            request().result()
+
+
 def test_only_the_samplers_last_used_stay_in_memory(client, served):
     trainer, samplers = new_model(client), []
     trained(trainer, DATA[:1])

@@ -1,8 +1,19 @@
 """A folder that the operator opened to clients."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from samebits.server.errors import ApiError
+
+
+@contextlib.contextmanager
+def known_as(name: str, path: Path) -> Iterator[None]:
+    """A refusal in here has the client's `name` for the path, and so shows nothing of the server's disk."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(str(error).replace(str(path), name)) from error
 
 
 class Folder:

@@ -12,7 +12,7 @@ from samebits.models.model import DEFAULT
 from samebits.server.backend import State
 from samebits.server.bodies import parse, reply
 from samebits.server.errors import ApiError
-from samebits.server.folder import Folder
+from samebits.server.folder import Folder, known_as
 from samebits.server.openai.fields import Fields, Object
 from samebits.server.service import Service
 
@@ -89,7 +89,8 @@ def router(service: Service) -> APIRouter:
         allowed, fields = opened(), await parse(request, _Load)
         if fields.lora_name == served:
             raise ApiError(400, f"{served!r} is the model's own name", param="lora_name")
-        await service.backend.call(load, fields.lora_name, allowed.existing(fields.lora_path), fields.load_inplace)
+        with known_as(fields.lora_path, path := allowed.existing(fields.lora_path)):
+            await service.backend.call(load, fields.lora_name, path, fields.load_inplace)
         return reply(card(fields.lora_name))
 
     @routes.post("/v1/unload_lora_adapter")

@@ -11,6 +11,7 @@ from tinker import types
 from torch import Tensor
 
 from samebits.models.checks import check_count
+from samebits.server.folder import known_as
 from samebits.server.tinker import commands, wire
 from samebits.server.tinker.checkpoints import SAMPLER, STATE, Checkpoint, Origin, Record, expiry
 from samebits.server.tinker.futures import Answer
@@ -91,7 +92,8 @@ class Run:
         if request.optimizer and checkpoint.kind != STATE:
             raise ValueError(f"{request.path} has no optimizer state; that is in a checkpoint from save_state")
         adam = record.origin.adam
-        await self._call(commands.restore, self.name, checkpoint.folder, adam if request.optimizer else None)
+        with known_as(checkpoint.path, checkpoint.folder):
+            await self._call(commands.restore, self.name, checkpoint.folder, adam if request.optimizer else None)
         return {"lora": record.origin.lora, "adam": adam}
 
     async def _forward(self, batches: list[wire.Batch]) -> Sequence[Answer]:

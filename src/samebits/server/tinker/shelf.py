@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from samebits.models.model import BASE
 from samebits.server.backend import Backend
+from samebits.server.folder import known_as
 from samebits.server.tinker import commands
 from samebits.server.tinker.checkpoints import Checkpoint
 
@@ -61,7 +62,8 @@ class Shelf:
                 f"this sampler's weights were dropped, as the server keeps the {self._most} last used "
                 "(--max-samplers); those from save_weights_for_sampler are kept on disk"
             )
-        await self._backend.call(commands.load, weights.adapter, weights.checkpoint.folder)
+        with known_as(weights.checkpoint.path, weights.checkpoint.folder):
+            await self._backend.call(commands.load, weights.adapter, weights.checkpoint.folder)
         if (await asyncio.to_thread(weights.checkpoint.read)).time != weights.saved:
             raise ValueError(f"{weights.checkpoint.path} was overwritten; make a new sampling client")
 
