@@ -40,7 +40,7 @@ class Lane:
         if self.lost:
             raise RankError(str(self.lost))
         try:
-            self._ranks.objects(message)
+            self._ranks.first_object(message)
             self.working = message != _STILL_HERE
             return own()
         except RankError as error:
@@ -51,7 +51,7 @@ class Lane:
 
     def follow(self) -> None:
         message: Any
-        while (message := self._ranks.objects(None)[0]) != _END:
+        while (message := self._ranks.first_object(None)) != _END:
             if message == _STILL_HERE:
                 continue
             function, args, kwargs = message
