@@ -35,7 +35,7 @@ class Spans(NamedTuple):
         for each in ranges:
             shift = cuts[-1] - each.start
             cuts += [shift + end for end in (*range(each.start // span * span + span, each.stop, span), each.stop)]
-        return cls(cuts, upload([np.array(cuts, np.int32)], device)[0])
+        return cls(cuts, indices(cuts, device))
 
     @property
     def rows(self) -> list[range]:
@@ -151,3 +151,8 @@ def upload(arrays: Sequence[NDArray[Any]], device: torch.device) -> list[Tensor]
     """Several host arrays on the device, by one asynchronous copy."""
     buffer, offsets = stage(arrays, device)
     return unstage(buffer.to(device, non_blocking=True), offsets, arrays)
+
+
+def indices(values: Sequence[int], device: torch.device) -> Tensor:
+    """As int32 on the device, without waiting for it."""
+    return upload([np.array(values, np.int32)], device)[0]

@@ -3,12 +3,11 @@
 from itertools import accumulate
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from samebits.ops.paging import Spans, upload
+from samebits.ops.paging import Spans, indices
 from samebits.parallel.group import Group
 from samebits.parallel.split import share
 
@@ -131,4 +130,4 @@ def _even(ranks: Tensor, shared: int, group: Group) -> list[list[int]]:
 def _runs(labels: Tensor) -> Spans:
     lengths = [len(labels)] if labels.is_meta else labels.unique_consecutive(return_counts=True)[1].tolist()
     cuts = [0, *accumulate(lengths)]
-    return Spans(cuts, upload([np.array(cuts, np.int32)], labels.device)[0])
+    return Spans(cuts, indices(cuts, labels.device))

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Generic, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +15,7 @@ from samebits.engine.request import Request
 from samebits.engine.sampler import Dice
 from samebits.layers.batch import Batch
 from samebits.models.drafts import Draft, DSpark, Recurrent
-from samebits.ops.paging import upload
+from samebits.ops.paging import indices
 
 Network = TypeVar("Network", bound=Draft)
 
@@ -42,7 +41,7 @@ class Learned(Drafter, Generic[Network]):
         if not last:
             return {}
         if len(rows) < len(state):
-            state = state[upload([np.array(rows, np.int32)], state.device)[0]]
+            state = state[indices(rows, state.device)]
         drafts = self._drafts(forward, list(last), list(last.values()), state, max(wanted.values()))
         return dict(zip(last, drafts, strict=True))
 
@@ -80,7 +79,7 @@ class Learned(Drafter, Generic[Network]):
         shape = forward.shape(last)
         if not shape.eager:
             shape = Shape.graphed(len(last), max(context, max(run.span.stop for run in last) + self.length + 1))
-        (tokens,) = upload([np.array([run.tokens[0] for run in last], np.int32)], state.device)
+        tokens = indices([run.tokens[0] for run in last], state.device)
         return torch.stack(self._roll(forward, last, shape, tokens, state, dice, count), 1).tolist()
 
     @abstractmethod
@@ -112,8 +111,8 @@ class Blockwise(Learned[DSpark]):
         network, size, first = self.network, self.network.spec.size, self.network.spec.first
         masks = array("i", [network.spec.mask] * (size - 1))
         runs = [Run(run.tokens + masks, range(run.span.stop, run.span.stop + size), run.tables) for run in last]
-        ends = upload([np.repeat(np.array([run.span[-1] for run in runs], np.int32), size)], tokens.device)
-        (x,), _ = forward("draft block", network.step, runs, shape._replace(rows=shape.rows * size), ends)
+        ends = indices([run.span[-1] for run in runs for _ in run.span], tokens.device)
+        (x,), _ = forward("draft block", network.step, runs, shape._replace(rows=shape.rows * size), [ends])
         logits = network.logits(x.unflatten(0, (-1, size))[:, first : first + count].flatten(0, 1).contiguous())
         drafted = [tokens]
         for ahead in range(count):
