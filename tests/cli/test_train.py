@@ -163,6 +163,16 @@ def test_a_bad_reward_names_its_row_and_leaves_the_last_save(fault, message, mon
     assert adapter("out") == adapter("two")
 
 
+def test_a_reward_that_changes_its_rollout_changes_nothing_that_is_learnt():
+    Path("rewards.py").write_text(
+        REWARDS + "\ndef vandal(rollout, row):\n    score = low(rollout, row)\n"
+        "    rollout.token_ids.reverse(), rollout.prompt_ids.pop(), rollout.logprobs.zero_()\n    return score\n"
+    )
+    for out in "low", "vandal":
+        train(out, f"{GRPO.replace('low', out)} --steps 1")
+    assert (adapter("vandal"), log("vandal")) == (adapter("low"), log("low"))
+
+
 def test_a_gradient_that_is_not_finite_leaves_the_last_save():
     train("one", "--steps 1 --lr 1e30")
     with pytest.raises(FloatingPointError, match="not finite"):

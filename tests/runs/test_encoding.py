@@ -143,6 +143,14 @@ def test_bad_rows(fields, message):
         encoder(max_length=50).sequences(fields)
 
 
+def test_text_with_a_bos_of_its_own_gets_no_second_one():
+    own = encoder()
+    for fields in {"text": "<s>ab"}, {"prompt": "<s>a", "completion": "b"}:
+        assert list(own.sequences(fields)[0].ids) == [*own.model.tokenizer.encode("ab"), 2]
+    assert list(own.prompt({"prompt": "<s>ab"}, 1)) == own.model.tokenizer.encode("ab")
+    assert list(own.prompt({"input_ids": [1, 1, 5]}, 1)) == [1, 1, 5]
+
+
 def test_a_prompt_leaves_out_the_reference_answer_and_room_for_the_rollout():
     chat = encoder(max_length=50)
     prompt = chat.prompt({"messages": [user("a"), assistant("b")]}, 8)

@@ -41,6 +41,7 @@ class Encoder:
         while _is_chat(prompt) and isinstance(prompt[-1], dict) and prompt[-1].get("role") == "assistant":
             prompt = prompt[:-1]
         ids = encode(self.model, prompt, name, *_chat_options(fields))
+        ids = self._one_start(ids) if isinstance(prompt, str) else ids
         self._check_length(len(ids) + max_tokens, f"{len(ids)} tokens and --max-tokens {max_tokens}")
         return array("i", ids)
 
@@ -76,8 +77,7 @@ class Encoder:
         ids, learnt, before = list[int](), list[bool](), ""
         for piece in pieces:
             own = self._after(before, piece.text) if before else tokenize(self.model, piece.text, "the row", whole)
-            if whole and not ids and own[:2] == [self.model.tokenizer.bos_token_id] * 2:  # the text has its own
-                own = tokenize(self.model, piece.text, "the row")
+            own = self._one_start(own) if whole and not ids else own
             ids += own
             learnt += [piece.learnt] * len(own)
             before = piece.text[-_CONTEXT:]
@@ -85,6 +85,10 @@ class Encoder:
             ids += self.eos
             learnt += [True] * len(self.eos)
         return self._checked(ids, learnt)
+
+    def _one_start(self, ids: list[int]) -> list[int]:
+        """Text that was rendered elsewhere often has a BOS of its own, before which the tokenizer puts another."""
+        return ids[1:] if ids[:2] == [self.model.tokenizer.bos_token_id] * 2 else ids
 
     def _after(self, before: str, text: str) -> list[int]:
         """The tokens of `text` where it stands. None may reach back into a prompt, which a sampler cannot change."""
