@@ -11,9 +11,9 @@ import torch
 
 import samebits
 from samebits import CheckpointError, Numerics
+from samebits.checkpoint.building import configure
 from samebits.checkpoint.builtin import BUILTIN
 from samebits.checkpoint.files import Stored
-from samebits.checkpoint.loader import configure
 from samebits.checkpoint.quantization import quantizable, read_quantization
 from samebits.checkpoint.tensors import match
 from samebits.layers.weights import Packing

@@ -29,10 +29,21 @@ def test_context_ranks_share_activations_and_expert_ranks_weights():
 def test_a_pipeline_only_trains_and_tensor_ranks_only_sample():
     assert "Rollout" not in (shown := planned("tiny-m3 --context 600 --gpus 2 --pp 2")[1]) and "for pipeline" in shown
     assert "Training" not in (shown := planned("tiny-m3 --context 600 --gpus 2 --tp 2")[1]) and "for tensor" in shown
-    with pytest.raises(ValueError, match="does not divide"):
-        planned("tiny-m3 --context 600 --gpus 3 --cp 2")
-    with pytest.raises(ValueError, match="the model takes 8,192"):
-        planned("tiny-m3 --context 9000 --gpus 1")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--gpus 3 --cp 2", "does not divide"),
+        ("--cp 2", "at least 2 GPUs"),
+        ("--context 9000", "the model takes 8,192"),
+        ("--indexer-loss", "no indexer"),
+        ("--targets experts", "nothing to train"),
+    ],
+)
+def test_a_job_that_would_be_refused_gets_no_plan(flags, message):
+    with pytest.raises(ValueError, match=message):
+        planned(f"tiny-llama --context 60 --gpus 1 {flags}")
 
 
 @pytest.mark.slow

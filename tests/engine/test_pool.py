@@ -5,7 +5,7 @@ import torch
 
 import samebits
 from samebits import Engine, Sampling
-from samebits.checkpoint.loader import configure
+from samebits.checkpoint.building import configure
 from samebits.engine.pool import Pool
 from samebits.engine.sizing import Sizing
 from samebits.layers.batch import State

@@ -94,6 +94,8 @@ def test_two_ranks_serve_what_one_does(tmp_path, layout):
         (["--context-length", "100", "--cache-tokens", "32"], "the cache holds 32"),
         (["--api-key", ""], "empty"),
         (["--lora", "folder"], "NAME=DIR"),
+        (["--lora", "a=./absent", "--device", "nowhere"], "absent is not a folder"),
+        (["--context-length", "1"], "2 or more, not 1"),
         (["--tool-format", "xml"], "hermes"),
         (["--train", "unused", "--tp", "2"], "--ep"),
         (["--max-queue", "0"], "max_queue"),

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from samebits.check.paths import count_differing
 from samebits.checkpoint import tensors
-from samebits.checkpoint.builtin import BUILTIN
+from samebits.checkpoint.building import configure, plan_reading
+from samebits.checkpoint.builtin import BUILTIN, is_builtin
 from samebits.checkpoint.drawing import drawn_values
 from samebits.checkpoint.files import Files
-from samebits.checkpoint.loader import configure, is_builtin, plan_reading
 from samebits.checkpoint.matrices import values_of
 from samebits.checkpoint.quantization import read_quantization, unquantized
 from samebits.models import Model

@@ -4,6 +4,7 @@ A *tiny* model has every feature of its family. A *slice* has the real widths, w
 Those with a `quantization_config` have the formats of the family's published checkpoint.
 """
 
+from pathlib import Path
 from typing import Any
 
 _TINY = {
@@ -182,3 +183,7 @@ BUILTIN |= {
         "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
     },
 }
+
+
+def is_builtin(source: str | Path) -> bool:
+    return str(source) in BUILTIN and not (Path(source) / "config.json").exists()

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from samebits.checkpoint import tensors
 from samebits.checkpoint.atomic import new_folder
-from samebits.checkpoint.builtin import BUILTIN
+from samebits.checkpoint.building import build, configure, plan_reading
+from samebits.checkpoint.builtin import BUILTIN, is_builtin
 from samebits.checkpoint.devices import real_device
 from samebits.checkpoint.drawing import draw, drawn_packing
 from samebits.checkpoint.files import CheckpointError, Files, Stored
 from samebits.checkpoint.layouts import Layout, recognise, scaled_shape, weight_name
-from samebits.checkpoint.loader import build, configure, is_builtin, plan_reading
 from samebits.checkpoint.matrices import ScaledMatrix, values_of
 from samebits.checkpoint.merging import HEAD, Merger
 from samebits.checkpoint.quantization import Quantization, quantizable, read_quantization

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import torch
 
 from samebits.checkpoint import tensors
+from samebits.checkpoint.building import configure
 from samebits.checkpoint.draft_config import read_draft_config, read_taps
 from samebits.checkpoint.drawing import draw, drawn_packing
 from samebits.checkpoint.files import CheckpointError, Files, Stored
-from samebits.checkpoint.loader import configure
 from samebits.checkpoint.quantization import Quantization, published_storage, read_quantization
 from samebits.layers.storage import Storages
 from samebits.models import Family, Model, deepseek_v3, deepseek_v4

@@ -1,8 +1,6 @@
 """`samebits.load`."""
 
-import copy
 import warnings
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,15 +10,14 @@ import torch
 
 from samebits.checkpoint import peft, tensors
 from samebits.checkpoint.adapters import attach, fit, read_adapter
-from samebits.checkpoint.builtin import BUILTIN
+from samebits.checkpoint.building import build, check_shapes, configure, plan_reading, usual_numerics
+from samebits.checkpoint.builtin import BUILTIN, is_builtin
 from samebits.checkpoint.devices import choose_device, choose_dtype
 from samebits.checkpoint.drawing import draw, drawn_packing
-from samebits.checkpoint.files import CheckpointError, Files, Stored
-from samebits.checkpoint.quantization import Quantization, published_storage, read_quantization
+from samebits.checkpoint.files import CheckpointError, Files
+from samebits.checkpoint.quantization import published_storage, read_quantization
 from samebits.layers.storage import Storages
-from samebits.layers.weights import META, Packing
-from samebits.models import FAMILIES, Family, Model
-from samebits.models.config import Config
+from samebits.models import Model
 from samebits.numerics import Numerics
 from samebits.parallel import Mesh, Parallel, connect
 
@@ -58,17 +55,21 @@ def load(
 
     chosen = numerics is not None
     saved = mesh.together(lambda: None if adapter is None else read_adapter(adapter))
-    numerics = numerics or (saved and saved.numerics) or _usual(family, quantization)
+    numerics = numerics or (saved and saved.numerics) or usual_numerics(family, quantization)
     if not isinstance(numerics, Numerics):
         raise ValueError(f"numerics must be a samebits.Numerics, not {numerics!r}")
 
     whole = build(family, config, precision, numerics, "meta")  # a bad config is refused before weights are fetched
     if chosen and numerics.index and not any(op.keeps for op in whole.ops):
         raise ValueError(f"numerics has index={numerics.index!r}, but this model has no indexer")
-    _check(whole, place)
+    check_shapes(whole, place)
+
+    def check_share(storages: Storages) -> None:
+        check_shapes(build(family, config, precision, whole.numerics, "meta", storages, mesh), place)
+
     if not mesh.world.alone:
         mesh.check_same(lambda: (options, precision, numerics, adapter is None), "model, dtype, numerics and adapter")
-        mesh.together(partial(_check_share, family, config, precision, numerics, {}, mesh, place))
+        mesh.together(partial(check_share, {}))
     if saved is not None:
         fit(saved, whole)
 
@@ -93,7 +94,7 @@ def load(
         storages = rounding
 
     if storages:
-        mesh.together(partial(_check_share, family, config, precision, numerics, storages, mesh, place))
+        mesh.together(partial(check_share, storages))
     model = build(family, config, precision, numerics, place, storages, mesh)
     model.source, model.options = str(source), dict(options)
     model.folder = None if files is None else files.folder.absolute()
@@ -109,93 +110,6 @@ def load(
     if saved is not None:
         attach(model, saved)
     return model
-
-
-def _usual(family: Family, quantization: Quantization) -> Numerics:
-    numerics = family.official if quantization.method else Numerics()
-    return replace(numerics, activations="fp8" if quantization.dynamic else None)
-
-
-def outline(options: dict[str, Any], numerics: Numerics | None, mesh: Mesh) -> Model:
-    """On the meta device, what a GPU would hold of a published checkpoint with this config."""
-    (family, config), quantization = configure(options), read_quantization(options)
-    settings = family, config, torch.bfloat16, (numerics := numerics or _usual(family, quantization)), META
-    storages = {name: published_storage(options, name) for name in build(*settings).slots(Packing())}
-    if numerics.activations:
-        storages = {name: quantization.with_inputs(storage) for name, storage in storages.items()}
-    _check(model := build(*settings, storages, mesh), META)
-    return model
-
-
-def build(
-    family: Family,
-    config: Config,
-    dtype: torch.dtype,
-    numerics: Numerics,
-    device: torch.device | str,
-    storages: Storages | None = None,
-    mesh: Mesh | None = None,
-) -> Model:
-    """With unfilled weights."""
-    try:
-        with torch.device(device):
-            model = family.build(config, dtype, numerics)
-    except ValueError as error:
-        raise CheckpointError(f"config.json: {error}") from error
-    if mesh is not None and not mesh.world.alone:
-        model.shard(mesh, build(family, config, dtype, numerics, "meta"))
-    try:
-        model.allocate(storages or {})
-    except ValueError as error:
-        raise CheckpointError(str(error)) from error
-    model.numerics, model.chat, model.model_type = numerics, family.chat, family.model_types[0]
-    return model
-
-
-def plan_reading(
-    family: Family, config: Config, stored: Mapping[str, Stored], quantization: Quantization
-) -> tensors.Plan:
-    """A stored head is used even if the config ties it, as it may have been trained apart: this unties `config`."""
-    config.tie_word_embeddings &= not tensors.has_head(stored)
-    return tensors.match(
-        build(family, config, torch.bfloat16, Numerics(), "meta"), family, config, stored, quantization
-    )
-
-
-def _check(model: Model, device: torch.device) -> None:
-    if device.type != "cpu":
-        for op in model.ops:
-            op.check_gpu()
-
-
-def _check_share(
-    family: Family,
-    config: Config,
-    dtype: torch.dtype,
-    numerics: Numerics,
-    storages: Storages,
-    mesh: Mesh,
-    device: torch.device,
-) -> None:
-    _check(build(family, config, dtype, numerics, "meta", storages, mesh), device)
-
-
-def is_builtin(source: str | Path) -> bool:
-    return str(source) in BUILTIN and not (Path(source) / "config.json").exists()
-
-
-def configure(options: dict[str, Any]) -> tuple[Family, Config]:
-    """The family and text config for the contents of a config.json."""
-    model_type, architectures = options.get("model_type"), options.get("architectures") or []
-    family = FAMILIES.get(str(model_type))
-    if family is None or (architectures and architectures[0] not in family.architectures):
-        known = ", ".join(dict.fromkeys(each.architectures[0] for each in FAMILIES.values()))
-        named = f"{architectures[0]} " if architectures else ""
-        raise CheckpointError(f"unknown architecture {named}(model_type {model_type!r}); supported: {known}")
-    try:
-        return family, family.configure(copy.deepcopy(options))
-    except Exception as error:  # transformers' validators raise types of their own
-        raise CheckpointError(f"config.json: {' '.join(str(error).split())}") from error
 
 
 def _stop_tokens(files: Files | None, options: dict[str, Any], tokenizer: Any) -> frozenset[int]:

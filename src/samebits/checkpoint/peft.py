@@ -17,13 +17,7 @@ CONFIG, WEIGHTS, PREFIX = "adapter_config.json", "adapter_model.safetensors", "b
 # Settings that change what the factors mean. Those that add tensors are refused by their names.
 _UNSUPPORTED = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "layer_replication"),
-    *(
-        "alora_invocation_tokens",
-        "arrow_config",
-        "kasa_config",
-        "monteclora_config",
-    ),
-    "trainable_token_indices",
+    *("alora_invocation_tokens", "arrow_config", "kasa_config", "monteclora_config", "trainable_token_indices"),
 )
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others may change the base model's weights too
 

@@ -1,10 +1,9 @@
 """`samebits check`."""
 
-from enum import StrEnum
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 import typer
@@ -29,14 +28,9 @@ from samebits.cli.options import (
     Transport,
     Trust,
     numerics,
-    parallel,
 )
 from samebits.cli.ranks import compare_ranks
 from samebits.parallel import Parallel, connect
-
-
-class Oracle(StrEnum):
-    transformers = "transformers"
 
 
 def check(
@@ -47,7 +41,9 @@ def check(
     ] = None,
     tokens: Annotated[int, typer.Option(help="Tokens sampled after each prompt.")] = 16,
     seed: Annotated[int, typer.Option(help="For the prompts and the sampling.")] = 0,
-    against: Annotated[Oracle | None, typer.Option(help="Also measure the distance from this library.")] = None,
+    against: Annotated[
+        Literal["transformers"] | None, typer.Option(help="Also measure the distance from this library.")
+    ] = None,
     training: Annotated[bool, typer.Option(help="Also compare the training pass and its gradients.")] = True,
     device: Device = None,
     dtype: Dtype = None,
@@ -68,7 +64,8 @@ def check(
 
     Under torchrun, compare the layout with one rank, or with a digest.
     """
-    layout, rounding = parallel(timeout, transport, cp=cp, ep=ep, pp=pp, tp=tp), numerics(kv, index, activations)
+    layout = Parallel(cp=cp, ep=ep, pp=pp, tp=tp, timeout=timeout, transport=transport)
+    rounding = numerics(kv, index, activations)
     mesh = connect(layout, place := real_device(device, layout))
     loaded = partial(load, source, device=place, dtype=dtype, numerics=rounding, trust_remote_code=trust_remote_code)
     if mesh.size > 1 or digest or save_digest:

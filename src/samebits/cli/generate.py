@@ -27,7 +27,6 @@ from samebits.cli.options import (
     Transport,
     Trust,
     numerics,
-    parallel,
 )
 from samebits.engine import Engine, Sampling
 from samebits.parallel import Parallel, connect
@@ -75,7 +74,7 @@ def generate(
         seed=seed,
         stop=stop or (),
     )
-    layout = parallel(timeout, transport, tp=tp, ep=ep)
+    layout = Parallel(tp=tp, ep=ep, timeout=timeout, transport=transport)
     mesh = connect(layout, place := real_device(device, layout))
     text = mesh.first(lambda: sys.stdin.buffer.read().decode("utf-8-sig")) if prompt == "-" else prompt
     if not text:

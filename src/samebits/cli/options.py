@@ -1,39 +1,33 @@
 """Arguments that commands share."""
 
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 from samebits.checkpoint.builtin import BUILTIN
 from samebits.numerics import Numerics
-from samebits.parallel import Parallel
+from samebits.parallel import layout
 
 Source = Annotated[
     str, typer.Argument(metavar="MODEL", help=f"A folder, a Hugging Face id, or one of {', '.join(BUILTIN)}.")
 ]
-Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the GPU, if there is one")]
-Dtype = Annotated[
-    str | None, typer.Option(help="bfloat16, float16 or, on CPU, float32.", show_default="the checkpoint's")
-]
-Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Let the tokenizer run the checkpoint's own code.")]
-Adapter = Annotated[
-    str | None, typer.Option(metavar="DIR", help="A LoRA adapter in PEFT's format: a folder or a Hugging Face id.")
-]
 Drafter = Annotated[
     str | None, typer.Option(help="Speculate with ngram, mtp or a draft model. The output stays the same.")
 ]
+
+loading = partial(typer.Option, rich_help_panel="Loading")
+_own = partial(loading, show_default="the checkpoint's")
+Adapter = Annotated[
+    str | None, loading(metavar="DIR", help="A LoRA adapter in PEFT's format: a folder or a Hugging Face id.")
+]
+Trust = Annotated[bool, loading("--trust-remote-code", help="Let the tokenizer run the checkpoint's own code.")]
+Device = Annotated[str | None, loading(help="cpu, cuda or cuda:N.", show_default="the GPU, if there is one")]
+Dtype = Annotated[Literal["bfloat16", "float16", "float32"] | None, _own(help="float32 is for CPU only.")]
 _ANY = "Once --kv, --index or --activations is given, the other two default to none."
-KvFormat = Annotated[
-    str | None, typer.Option(help=f"none or fp8: the KV cache. {_ANY}", show_default="the checkpoint's")
-]
-IndexFormat = Annotated[
-    str | None,
-    typer.Option(help="none, fp8 or mxfp4: the indexer's queries and keys.", show_default="the checkpoint's"),
-]
-Activations = Annotated[
-    str | None, typer.Option(help="none or fp8: the inputs of quantized matrices.", show_default="the checkpoint's")
-]
+KvFormat = Annotated[Literal["none", "fp8"] | None, _own(help=f"How the KV cache is rounded. {_ANY}")]
+IndexFormat = Annotated[Literal["none", "fp8", "mxfp4"] | None, _own(help="The same for indexers' queries and keys.")]
+Activations = Annotated[Literal["none", "fp8"] | None, _own(help="The same for the inputs of quantized matrices.")]
 
 _ranks = partial(typer.Option, rich_help_panel="Under torchrun")
 Cp = Annotated[int, _ranks(help="Ranks that share the positions of a sequence.")]
@@ -43,11 +37,9 @@ Ep = Annotated[
 Pp = Annotated[int, _ranks(help="Pipeline stages.")]
 Tp = Annotated[int, _ranks(help="Ranks that share the outputs of each matrix.")]
 Timeout = Annotated[float, _ranks(help="Seconds that a rank waits for another.")]
-Transport = Annotated[str | None, _ranks(help="nccl, or gloo to share a GPU.", show_default="nccl; on CPU gloo")]
-
-
-def parallel(timeout: float, transport: Any, **sizes: Any) -> Parallel:
-    return Parallel(timeout=timeout, transport=transport, **sizes)
+Transport = Annotated[
+    layout.Transport | None, _ranks(help="gloo lets them share a GPU.", show_default="nccl; on CPU gloo")
+]
 
 
 def numerics(kv: str | None, index: str | None, activations: str | None) -> Numerics | None:

@@ -5,9 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from samebits.checkpoint.builtin import BUILTIN
+from samebits.checkpoint.builtin import BUILTIN, is_builtin
 from samebits.checkpoint.files import Files, read_json
-from samebits.checkpoint.loader import is_builtin
 from samebits.cli.options import Activations, Cp, Ep, IndexFormat, KvFormat, Pp, Tp, numerics
 from samebits.models.checks import check_count
 from samebits.parallel import Parallel
@@ -41,6 +40,8 @@ def plan(
     for name, count in counts.items():
         check_count(count, name)
     layout, lora = Parallel(cp=cp, ep=ep, pp=pp, tp=tp), LoRA(rank, targets=targets.replace(",", " ").split())
+    if gpus < (least := pp * max(cp * tp, ep or 1)):
+        raise ValueError(f"this layout needs at least {least} GPUs, and --gpus is {gpus}")
     layout.groups(gpus)
     if tp > 1 and pp > 1:
         raise ValueError("--tp is for rollouts and --pp for training, so no job can have both")

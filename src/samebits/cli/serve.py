@@ -12,6 +12,7 @@ import typer
 
 from samebits.chat.dialects import FORMATS
 from samebits.checkpoint import load
+from samebits.checkpoint.adapters import read_adapter
 from samebits.cli.options import (
     Activations,
     Adapter,
@@ -27,7 +28,6 @@ from samebits.cli.options import (
     Transport,
     Trust,
     numerics,
-    parallel,
 )
 from samebits.engine import Engine
 from samebits.models.checks import batch_tokens, check_count
@@ -35,82 +35,64 @@ from samebits.parallel import Parallel
 from samebits.parallel.job import job_rank
 from samebits.server.settings import Settings
 
+_batch, _limits, _adapters, _training = (
+    partial(typer.Option, rich_help_panel=panel) for panel in ("Batching", "Limits", "Adapters", "The Tinker API")
+)
+
 
 def serve(
     source: Source,
     host: Annotated[str, typer.Option(help="0.0.0.0 opens the server to other machines.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="PORT", help="0 takes a free one.")] = 8000,
     name: Annotated[
-        str | None,
-        typer.Option(
-            "--served-name", "--served-model-name", help="The model's name in requests.", show_default="MODEL"
-        ),
+        str | None, typer.Option("--served-name", "--served-model-name", help="For requests.", show_default="MODEL")
     ] = None,
     api_key: Annotated[
         str | None, typer.Option(envvar="SAMEBITS_API_KEY", help="A key that clients must send.", show_default="none")
     ] = None,
-    context_length: Annotated[
-        int | None,
-        typer.Option(
-            "--context-length",
-            "--max-model-len",
-            help="Most tokens in a prompt and its reply.",
-            show_default="what fits",
-        ),
+    tool_format: Annotated[
+        str | None, typer.Option(help=f"One of {', '.join(FORMATS)}.", show_default="the chat template's")
     ] = None,
+    access_log: Annotated[bool, typer.Option("--access-log", help="Print a line for each request.")] = False,
+    drafter: Drafter = None,
     memory_share: Annotated[
-        float | None, typer.Option(help="The cache's share of free GPU memory.", show_default="0.9; with --train 0.5")
+        float | None, _batch(help="The cache's share of free GPU memory.", show_default="0.9; with --train 0.5")
     ] = None,
-    cache_tokens: Annotated[int | None, typer.Option(help="The cache's size, in place of --memory-share.")] = None,
-    max_batch_tokens: Annotated[
-        int | None, typer.Option(help="Tokens in a step.", show_default="8192; on CPU 1024")
-    ] = None,
+    cache_tokens: Annotated[int | None, _batch(help="The cache's size, in place of --memory-share.")] = None,
+    max_running: Annotated[int, _batch(help="Sequences in a step.")] = 256,
+    max_batch_tokens: Annotated[int | None, _batch(help="Tokens in a step.", show_default="8192; on CPU 1024")] = None,
     max_mixed_tokens: Annotated[
         int | None,
-        typer.Option(
-            help="Prompt tokens in a step that also decodes. Fewer keep streams smoother.",
-            show_default="a quarter of --max-batch-tokens",
-        ),
+        _batch(help="Prompt tokens in a step that also decodes.", show_default="a quarter of --max-batch-tokens"),
     ] = None,
-    max_running: Annotated[int, typer.Option(help="Sequences in a step.")] = 256,
-    max_queue: Annotated[int, typer.Option(help="Sequences running or waiting; more get 429.")] = Settings.max_queue,
-    max_body_mib: Annotated[
-        float, typer.Option(help="The largest request, packed or unpacked.")
-    ] = Settings.max_body_mib,
+    context_length: Annotated[
+        int | None,
+        _limits("--context-length", "--max-model-len", help="Of a prompt and its reply.", show_default="what fits"),
+    ] = None,
+    max_queue: Annotated[int, _limits(help="Sequences running or waiting; more get 429.")] = Settings.max_queue,
+    max_body_mib: Annotated[float, _limits(help="The largest request, packed or unpacked.")] = Settings.max_body_mib,
     chunks_per_second: Annotated[
-        int, typer.Option(help="The rate for all streams together. Beyond it, a chunk has several tokens.")
+        int, _limits(help="For all streams together. Beyond it, a chunk has several tokens.")
     ] = Settings.chunks_per_second,
-    drain_seconds: Annotated[
-        float, typer.Option(help="Time for requests to end after SIGTERM.")
-    ] = Settings.drain_seconds,
+    drain_seconds: Annotated[float, _limits(help="Time for requests to end after SIGTERM.")] = Settings.drain_seconds,
     stall_seconds: Annotated[
-        float, typer.Option(help="Time without a step until /health fails; also, for a body to arrive.")
+        float, _limits(help="Time without a step until /health fails; also, for a body to arrive.")
     ] = Settings.stall_seconds,
-    tool_format: Annotated[
-        str | None,
-        typer.Option(help=f"The syntax of tool calls: {', '.join(FORMATS)}.", show_default="the chat template's"),
-    ] = None,
-    drafter: Drafter = None,
-    adapter: Adapter = None,
     lora: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=DIR", help="An adapter to serve as NAME. May be repeated.")
+        list[str] | None, _adapters(metavar="NAME=DIR", help="An adapter to serve as NAME. May be repeated.")
     ] = None,
     adapter_dir: Annotated[
-        Path | None, typer.Option(exists=True, file_okay=False, help="Let clients load the adapters in this folder.")
+        Path | None, _adapters(exists=True, file_okay=False, help="Let clients load the adapters in this folder.")
     ] = None,
     train: Annotated[
-        Path | None, typer.Option(file_okay=False, help="Serve the Tinker API too, with checkpoints in this folder.")
+        Path | None, _training(file_okay=False, help="Serve it too, with checkpoints in this folder.")
     ] = None,
-    max_models: Annotated[
-        int, typer.Option(help="Models that Tinker clients may train at once.")
-    ] = Settings.max_models,
-    max_samplers: Annotated[
-        int, typer.Option(help="Sets of weights that stay in memory for Tinker's samplers.")
-    ] = Settings.max_samplers,
+    max_models: Annotated[int, _training(help="Models that clients may train at once.")] = Settings.max_models,
+    max_samplers: Annotated[int, _training(help="Samplers' weights that stay in memory.")] = Settings.max_samplers,
     session_seconds: Annotated[
-        float, typer.Option(min=30, help="Time without a heartbeat until a Tinker client's models are dropped.")
+        float, _training(min=30, help="Time without a heartbeat until a client's models are dropped.")
     ] = Settings.session_seconds,
-    access_log: Annotated[bool, typer.Option("--access-log", help="Print a line for each request.")] = False,
+    adapter: Adapter = None,
     device: Device = None,
     dtype: Dtype = None,
     kv: KvFormat = None,
@@ -154,7 +136,7 @@ def serve(
         numerics=numerics(kv, index, activations),
         adapter=adapter,
         trust_remote_code=trust_remote_code,
-        parallel=parallel(timeout, transport, tp=tp, ep=ep),
+        parallel=Parallel(tp=tp, ep=ep, timeout=timeout, transport=transport),
     )
     if context_length is not None:
         if check_count(context_length, "--context-length", 2) > model.max_length:
@@ -212,4 +194,5 @@ def _name_and_folder(pair: str, served: str) -> tuple[str, str]:
     name, _, folder = pair.partition("=")
     if not (name and folder) or name == served:
         raise ValueError(f"--lora takes NAME=DIR, with a name other than the model's, not {pair!r}")
+    read_adapter(folder)  # so that a slip shows before the model loads
     return name, folder

@@ -1,10 +1,9 @@
 """`samebits train`."""
 
 import sys
-from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -24,30 +23,20 @@ from samebits.cli.options import (
     Timeout,
     Transport,
     Trust,
+    loading,
     numerics,
-    parallel,
 )
 from samebits.cli.progress import steps_shown
 from samebits.models.holding import whole_shapes
 from samebits.parallel import Parallel, connect
 from samebits.runs import Grpo, Options, Run, Settings, Stopped
+from samebits.runs.settings import Decay
 from samebits.train import IndexerLoss, LoRA, PolicyLoss
 
 _run, _optimizer, _lora, _grpo = (
     partial(typer.Option, rich_help_panel=panel) for panel in ("The run", "The optimizer", "What learns", "GRPO")
 )
 _TARGETS = "With commas: attention, mlp, shared_experts, experts, head, indexer, or names such as q_proj."
-
-
-class Decay(StrEnum):
-    constant = "constant"
-    cosine = "cosine"
-    linear = "linear"
-
-
-class Stage(StrEnum):
-    sparse = "sparse"
-    warmup = "warmup"
 
 
 def train(
@@ -67,7 +56,7 @@ def train(
         int | None, _run(help="Tokens in flight. It changes no bit.", show_default="8192; on CPU 1024")
     ] = None,
     lr: Annotated[float, _optimizer(help="AdamW's peak learning rate.")] = Settings.lr,
-    schedule: Annotated[Decay, _optimizer(help="cosine and linear fall to 0 over --steps.")] = Decay.constant,
+    schedule: Annotated[Decay, _optimizer(help="cosine and linear fall to 0 over --steps.")] = Settings.schedule,
     warmup: Annotated[int, _optimizer(help="Steps over which the learning rate rises.")] = Settings.warmup,
     weight_decay: Annotated[float, _optimizer(help="Decoupled, as in AdamW.")] = Settings.weight_decay,
     max_grad_norm: Annotated[float, _optimizer(help="Clip the gradient to this. 0 is off.")] = Settings.max_grad_norm,
@@ -75,7 +64,8 @@ def train(
     alpha: Annotated[float | None, _lora(help="LoRA's scale is alpha / rank.", show_default=str(LoRA.alpha))] = None,
     targets: Annotated[str | None, _lora(help=_TARGETS, show_default=",".join(LoRA.targets))] = None,
     indexer_loss: Annotated[
-        Stage | None, _lora(help="Train the indexers too; in the dense warmup, only them.", show_default="off")
+        Literal["sparse", "warmup"] | None,
+        _lora(help="Train the indexers too; in the dense warmup, only them.", show_default="off"),
     ] = None,
     indexer_weight: Annotated[float, _lora(help="The weight of the indexers' loss.")] = IndexerLoss.weight,
     reward: Annotated[
@@ -97,7 +87,7 @@ def train(
     index: IndexFormat = None,
     activations: Activations = None,
     span: Annotated[
-        int | None, typer.Option(help="Positions in one term of a sum: a multiple of 128.", show_default="512")
+        int | None, loading(help="Positions in one term of a sum: a multiple of 128.", show_default="512")
     ] = None,
     trust_remote_code: Trust = False,
     cp: Cp = 1,
@@ -121,7 +111,7 @@ def train(
     }
     if reward is not None and pp > 1:
         raise ValueError("--reward samples, which pipeline stages cannot; use --ep and --cp")
-    layout = parallel(timeout, transport, cp=cp, ep=ep, pp=pp)
+    layout = Parallel(cp=cp, ep=ep, pp=pp, timeout=timeout, transport=transport)
     place = real_device(device, layout)
     settings = Settings(
         steps=steps,
@@ -129,13 +119,13 @@ def train(
         seed=seed,
         span=span,
         lr=lr,
-        schedule=schedule.value,
+        schedule=schedule,
         warmup=warmup,
         weight_decay=weight_decay,
         max_grad_norm=max_grad_norm,
         lora=LoRA(**lora, seed=seed) if lora else None,
         adapter=adapter,
-        indexer=IndexerLoss(weight=indexer_weight, warmup=indexer_loss == Stage.warmup) if indexer_loss else None,
+        indexer=IndexerLoss(weight=indexer_weight, warmup=indexer_loss == "warmup") if indexer_loss else None,
         grpo=None if reward is None else grpo,
     )
     options = Options(

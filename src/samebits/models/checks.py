@@ -34,9 +34,8 @@ def batch_tokens(given: int | None, device: torch.device, what: str) -> int:
 
 def check_count(value: Any, what: str, least: int = 1) -> int:
     if not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ValueError(
-            f"{what} must be {'a positive integer' if least else 'an integer of 0 or more'}, not {value!r}"
-        )
+        wanted = "a positive integer" if least == 1 else f"an integer of {least} or more"
+        raise ValueError(f"{what} must be {wanted}, not {value!r}")
     return int(value)
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from samebits import ops
-from samebits.checkpoint.loader import outline
+from samebits.checkpoint.building import outline
 from samebits.engine.sizing import Sizing
 from samebits.layers.batch import Batch, page_size
 from samebits.layers.versions import RowVersions
@@ -107,6 +107,10 @@ def _stage(
 ) -> tuple[Budget, tuple[Values, bool]]:
     mesh, sequences = model.mesh, [Scored([0] * (work.context + 1), 1.0)] * model.mesh.data.size
     tensors, alphas = lora.empty(model, model.device)
+    if indexer and not model.whole.own_weights():
+        raise ValueError("--indexer-loss was given, but this model has no indexer")
+    if not (alphas or indexer):
+        raise ValueError("there is nothing to train: --targets match nothing in this model")
     tensors |= model.own_weights() if indexer and "indexer" not in lora.targets else {}
     with rehearsal() as memory:
         adapter = Adapter(tensors, alphas, model.device, trainable=True)

@@ -24,7 +24,8 @@ class Row(NamedTuple):
         try:
             fields = json.loads(self.raw.decode("utf-8-sig"))
         except UnicodeDecodeError as error:
-            raise ValueError(f"it is not UTF-8 (at byte {error.start + 1}); save the file as UTF-8") from None
+            advice = "save the file as JSON Lines in UTF-8, and not compressed or as Parquet"
+            raise ValueError(f"it is not UTF-8 (at byte {error.start + 1}); {advice}") from None
         except json.JSONDecodeError as error:
             raise ValueError(
                 f"it is not JSON ({error.msg}: column {error.colno}); each line must hold one whole object"

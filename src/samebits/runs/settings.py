@@ -17,6 +17,8 @@ from samebits.models.checks import check_amount, check_count, check_temperature
 from samebits.numerics import Numerics
 from samebits.train import IndexerLoss, LoRA, PolicyLoss, Schedule
 
+Decay = Literal["constant", "cosine", "linear"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Grpo:
@@ -44,7 +46,7 @@ class Settings:
     seed: int = 0
     span: int | None = None
     lr: float = 1e-4
-    schedule: Literal["constant", "cosine", "linear"] = "constant"
+    schedule: Decay = "constant"
     warmup: int = 0
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0  # 0 is off
