@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -105,18 +106,34 @@ def _deposit(total: ExactSum, limbs: Limbs) -> None:
 
 @with_kernel("exact.add")
 def _add(terms: Tensor, total: ExactSum) -> None:
-    """Digits are whole numbers, and few enough that float64 adds them without rounding."""
+    """Digits are whole numbers that fp32 holds, and few enough that float64 adds them without rounding."""
     for some in terms.split(_BLOCK):
         step = max(1, 4 * _BLOCK // max(4, len(some)))
         for first in range(0, some.shape[1], step):
             block = some[:, first : first + step].float()
-            exponent = (block.view(torch.int32) & 0x7FFFFFFF).amax(0).long() >> 23
-            top = ((exponent + 23) >> 5).masked_fill_(exponent == 255, SPOILED)
-            scaled = block.double().mul_(_power_of_2(-UNIT - 32 * top))
-            high = scaled.trunc()
-            low = scaled.sub_(high).mul_(2.0**32).trunc_()
-            digits = (each.sum(0).nan_to_num_(0, 0, 0).long() for each in (high, low))
-            _deposit(total.at(slice(first, first + step)), (top, next(digits), next(digits)))
+            top = _raise_top(own := total.at(slice(first, first + step)), block)
+            root = (127 - UNIT // 2 - 16 * top).clamp_(min=0).mul_(1 << 23).view(torch.float32)  # of the bin's scale
+            scaled = (block * root).mul_(root)
+            rest = scaled.frac()  # several times as fast as `trunc`
+            scaled.sub_(rest)
+            rest.mul_(2.0**32).sub_(rest.frac())
+            for words, digits, shift in (own.high, scaled, TOP_BITS), (own.low, rest, 0):
+                digits = digits[0] if len(digits) == 1 else digits.sum(0, dtype=torch.float64)
+                words.add_(digits.nan_to_num_(0, 0, 0).long(), alpha=1 << shift)
+
+
+def _raise_top(total: ExactSum, terms: Tensor) -> Tensor:
+    """Make room for these terms, and return the tops as int32. Few elements that hold anything have to move."""
+    largest = terms.view(torch.int32) & 0x7FFFFFFF
+    exponent = (largest[0] if len(terms) == 1 else largest.amax(0)) >> 23
+    old = total.high.int().bitwise_and_(SPOILED)
+    top = torch.maximum((exponent + 23 >> 5).add_(exponent + 1 >> 8, alpha=SPOILED - 8), old)
+    moved = torch.from_numpy(np.flatnonzero((top.numpy() != old.numpy()) & ((total.high | total.low).numpy() != 0)))
+    if len(moved):
+        high, total.low[moved] = total.at(moved).limbs_under(top[moved])
+        total.high[moved] = high << TOP_BITS | old[moved]
+    total.high.add_(top - old)
+    return top
 
 
 @with_kernel("exact.value")

@@ -1,17 +1,20 @@
 """A weight's gradient: the sum over rows of outer products, with one exact term for each span."""
 
+import functools
+from collections import defaultdict
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from samebits.ops import fixed
 from samebits.ops.backend import require, with_kernel
 from samebits.ops.exact import ExactSum
 from samebits.ops.paging import SPAN, Spans
+from samebits.ops.products import joined
 
-_HELD_TERMS = 1 << 24  # elements
+_HELD_TERMS = 1 << 22  # elements
 
 
 class Members(NamedTuple):
@@ -38,23 +41,46 @@ def outer(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
     return total.value(dtype)
 
 
-def _term(left: Tensor, right: Tensor) -> Tensor:
-    """The narrow operand is the one that `matmul` goes through in tiles."""
+def _terms(left: Tensor, right: Tensor, rows: Tensor, real: Tensor) -> Tensor:
+    """For each list of `rows`, of which only the `real` count. The narrow operand is the one that goes in tiles."""
     if left.shape[1] > right.shape[1]:
-        return _term(right, left).T
-    padding = (0, 0, 0, -len(left) % fixed.ROWS)
-    return fixed.matmul(F.pad(left.float(), padding).T, F.pad(right.float(), padding).T)
+        return _terms(right, left, rows, real).mT
+    narrow, wide = (x.index_select(0, rows.flatten()).float().unflatten(0, rows.shape) for x in (left, right))
+    return fixed.bmm(narrow.mul_(real[..., None]).mT, wide.mT)
+
+
+@functools.lru_cache(maxsize=16)
+def _padded(cuts: tuple[int, ...]) -> list[tuple[Tensor, Tensor]]:
+    """For each padded length, the rows of its runs, in which the last repeats, and which of them are real."""
+    alike: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
+    for first, stop in pairwise(cuts):
+        alike[stop - first + (first - stop) % fixed.ROWS].append((first - cuts[0], stop - cuts[0]))
+    lists = [
+        (ends[:, :1] + torch.arange(length), ends[:, 1:])
+        for length, ends in zip(alike, map(torch.tensor, alike.values()), strict=True)
+    ]
+    return [(torch.minimum(rows, stops - 1), rows < stops) for rows, stops in lists]
 
 
 @with_kernel("outer.add_outer")
 def _add_outer(left: Tensor, right: Tensor, total: ExactSum, spans: Spans | Members) -> None:
-    step = max(1, _HELD_TERMS // total.shape[1:].numel())
+    size = total.shape[1:].numel()
     for group in range(total.shape[0]):
         if isinstance(spans, Spans):
             cuts, a, b = spans.cuts, left[:, group], right[:, group]
         else:
             cuts = spans.bounds[group].unique().tolist()
             a, b = left[spans.left[cuts[0] : cuts[-1]], 0], right[spans.right[cuts[0] : cuts[-1]], 0]
-        runs = [slice(first - cuts[0], stop - cuts[0]) for first, stop in zip(cuts, cuts[1:], strict=False)]  # noqa: RUF007
-        for first in range(0, len(runs), step):
-            total.at(group).add(torch.stack([_term(a[rows], b[rows]) for rows in runs[first : first + step]]))
+        step, held = max(1, _HELD_TERMS // size), list[Tensor]()
+        for rows, real in _padded(tuple(cuts)):
+            for some in zip(rows.split(step), real.split(step), strict=True):
+                held.append(_terms(a, b, *some))
+                if sum(map(len, held)) >= step:
+                    _add(total.at(group), held)
+        _add(total.at(group), held)
+
+
+def _add(total: ExactSum, held: list[Tensor]) -> None:
+    if held:
+        total.add(joined(held, 0))
+    held.clear()

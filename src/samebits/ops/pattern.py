@@ -1,4 +1,4 @@
-"""Which keys a query attends to, and how the references of the backward passes go through them."""
+"""Which keys a query attends to, and how the reference of the indexer's loss goes through them."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -61,12 +61,12 @@ def runs(paging: Paging, pattern: Pattern, heads: int) -> Iterator[Run]:
             keys = torch.arange(0 if window is None else max(0, base - window + 1) // _RUN * _RUN, base + _RUN)
             near = (keys <= positions) & (keys > positions - (window or base + _RUN))
             for head in range(heads):
-                visible = near if picks is None else near & _picked(picks[first:stop, head], keys // block)
+                visible = near if picks is None else near & picked(picks[first:stop, head], keys // block)
                 seen = visible.any(0)
                 yield Run(slice(first, stop), head, visible, seen, paging.slots(paging.sequences[first], keys[seen]))
 
 
-def _picked(picks: Tensor, blocks: Tensor) -> Tensor:
+def picked(picks: Tensor, blocks: Tensor) -> Tensor:
     """For each row of picks, whether it holds each of these ascending blocks."""
-    held = torch.zeros(len(picks), int(blocks[-1]) + 2, dtype=torch.bool)
-    return held.scatter_(1, picks.long() + 1, True)[:, blocks + 1]
+    held = torch.zeros(*picks.shape[:-1], int(blocks[-1]) + 2, dtype=torch.bool)
+    return held.scatter_(-1, picks.long() + 1, True).index_select(-1, blocks + 1)

@@ -49,6 +49,8 @@ def bmm(x: Tensor, weights: Tensor) -> Tensor:
     (count, rows, depth), outputs = x.shape, weights.shape[1]
     if count == 1:
         return plain_matmul(x[0], weights[0])[None]
+    if rows * outputs * depth >= 2 * _MUCH_WORK and x.dtype in onednn.DTYPES:
+        return torch.stack(list(map(plain_matmul, x, weights)))
     by_rows, count = _by_rows(weights), min(count, 2 * torch.get_num_threads() + 1)
     shortcut = None if by_rows is None else _batched_shortcut(count, _least(rows), outputs, depth, x.dtype, by_rows)
     return _at_once(*shortcut, x, weights) if shortcut else torch.stack(list(map(plain_matmul, x, weights)))

@@ -76,7 +76,7 @@ def _backward(
 
 def _slopes(dtype: torch.dtype, logits: Tensor, tokens: Tensor, temperature: Tensor, upstream: Tensor) -> Tensor:
     upstream = upstream / temperature[:, None]
-    out = (logits.contiguous() / temperature[:, None]).log_softmax(1).exp_().mul_(-fixed.total(upstream, 1)[:, None])
+    out = (logits.contiguous() / temperature[:, None]).softmax(1).mul_(-fixed.total(upstream, 1)[:, None])
     return out.scatter_add_(1, tokens.long(), upstream).to(dtype)
 
 
