@@ -203,6 +203,7 @@ def test_text_that_spells_a_special_token_stays_text(live):
 
 
 M3 = "{% for m in messages %}{{ 'R' if m.role == 'root' else m.role }}{% endfor %} {{ thinking_mode }}"
+DEEPSEEK = "{{ 'off' if thinking_mode == 'chat' else thinking_mode }}"
 EFFORT = "x{{ enable_thinking }} {{ reasoning_effort }}"
 
 
@@ -215,6 +216,8 @@ EFFORT = "x{{ enable_thinking }} {{ reasoning_effort }}"
         (TEMPLATE, {"chat_template_kwargs": {"enable_thinking": True}}, "<think>$"),
         (TEMPLATE, {"reasoning_effort": "none"}, "assistant\n$"),
         (M3, {"messages": [{"role": "root", "content": "a"}], "thinking": {"type": "adaptive"}}, "^R adaptive$"),
+        (DEEPSEEK, {"thinking": {"type": "enabled"}}, "^thinking$"),
+        (DEEPSEEK, {"thinking": {"type": "disabled"}}, "^off$"),
         (EFFORT, {"reasoning_effort": "high"}, "^xTrue high$"),
         (EFFORT, {"thinking": {"type": "disabled"}}, "^xFalse $"),
     ],

@@ -70,10 +70,12 @@ def _thinking(service: Service, fields: Conversation, template: str) -> Object:
     options: Object = {"reasoning_effort": effort} if effort not in (None, "none") else {}
     if options and "reasoning_effort" not in words and "thinking_mode" not in words:
         raise ApiError(400, "this model's chat template takes no reasoning_effort", param="reasoning_effort")
-    if "thinking_mode" in words:
+    if "thinking_mode" in words and not re.search("""["']chat["']""", template):  # MiniMax's modes
         return options | {"thinking_mode": mode}
     if mode == "adaptive":
         return options
+    if "thinking_mode" in words:  # DeepSeek's
+        return options | {"thinking_mode": "thinking" if mode == "enabled" else "chat"}
     if "enable_thinking" in words or re.search(r"\bthinking is (not )?defined", template):
         return options | {"enable_thinking" if "enable_thinking" in words else "thinking": mode == "enabled"}
     if (mode == "enabled") != ("think" in words):
