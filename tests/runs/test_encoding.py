@@ -88,6 +88,27 @@ def test_a_turn_ends_with_the_next_role_where_that_is_the_stop_token():
     ]
 
 
+def test_a_header_that_was_not_asked_for_is_not_learnt():
+    eager = encoder(chats.CHATML.replace("if add_generation_prompt", "if true"))
+    assert marked(eager, messages=[user("a"), assistant("b")]) == [
+        "<|start|>user\na<|end|>\n<|start|>assistant\n{b<|end|>}"
+    ]
+
+
+def test_reasoning_that_the_template_drops_is_refused():
+    r1 = encoder(chats.CHATML.replace("m.content", "m.content.split('</think>')[-1]"))
+    for turn in assistant("<think>r</think>b"), assistant("b", reasoning_content="r"), assistant("b", reasoning="r"):
+        with pytest.raises(ValueError, match="ignores the reasoning of message 1"):
+            r1.sequences({"messages": [user("a"), turn]})
+    assert marked(r1, messages=[user("a"), assistant("<think>\n</think>b")])[0].endswith("{b<|end|>}")
+    assert "{<think>r</think>b" in marked(encoder(), messages=[user("a"), assistant("<think>r</think>b")])[0]
+
+
+def test_reasoning_that_would_follow_an_empty_block_is_refused():
+    with pytest.raises(ValueError, match="use reasoning_content"):
+        marked(encoder(None, [deepseek_v4.EOS], "tiny-v4"), messages=[user("a"), assistant("<think>r</think>b")])
+
+
 def test_a_turn_that_cannot_be_found_is_refused():
     with pytest.raises(ValueError, match="cannot find where message 2 starts"):
         encoder(chats.SHIFTING).sequences({"messages": [{"role": "system", "content": "s"}, user("a"), assistant("b")]})

@@ -8,10 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from samebits.chat.dialects import PLAIN
+from samebits.chat.history import for_template
 from samebits.chat.prompt import Tools, render, tokenize
 from samebits.models import Model
 
 _PROBE = "samebits-probe"
+_THINKING_OFF = (False, "chat", "disabled", "none")  # as templates' arguments say it
 
 
 class Piece(NamedTuple):
@@ -55,18 +58,36 @@ class Chat:
         if i == 0:
             raise ValueError("the chat starts with an assistant turn, which has no prompt")
         prompt, whole = self._render(self.messages[:i], header=True), self._render(self.messages[: i + 1])
-        if self.messages[i].get("tool_calls"):
-            silent = {key: value for key, value in self.messages[i].items() if key != "tool_calls"}
-            if whole == self._render([*self.messages[:i], silent | {"content": silent.get("content") or ""}]):
-                raise ValueError(f"the chat template ignores the tool_calls of message {i}, so they cannot be learnt")
+        self._check_written(i, prompt, whole)
         if not whole.startswith(prompt):
             prompt = self._shared_prompt(i, prompt, whole)
         turn = whole[len(prompt) :].rstrip()
-        if not turn.endswith(self.stops):
-            turn += self._closer(i)
+        # Llama 3's first template writes the next header even where it is not asked for.
+        ends = [at + len(stop) for stop in self.stops if (at := turn.rfind(stop)) >= 0]
+        turn = turn[: max(ends)] if ends else turn + self._closer(i)
         if not turn:
             raise ValueError(f"the chat template writes nothing for message {i}")
         return prompt, turn
+
+    def _check_written(self, i: int, prompt: str, whole: str) -> None:
+        """DeepSeek-R1's template, for one, drops the reasoning even of the last turn. That would teach not to think."""
+        message = for_template(self.messages[i], f"message {i}")
+
+        def ignored(**blanked: Any) -> bool:
+            return whole == self._render([*self.messages[:i], message | blanked])
+
+        if message.get("tool_calls") and ignored(tool_calls=None):
+            raise ValueError(f"the chat template ignores the tool_calls of message {i}, so they cannot be learnt")
+        inline, _, answer = message["content"].rpartition(PLAIN.think_end)
+        reasoning = message.get("reasoning_content", "") + inline.replace(PLAIN.think, "")
+        unwanted = any(value in _THINKING_OFF for value in self.template.values())
+        if reasoning.strip() and not unwanted and ignored(reasoning_content=None, reasoning=None, content=answer):
+            raise ValueError(
+                f"the chat template ignores the reasoning of message {i}, so it cannot be learnt; "
+                "remove it, or give this row as a prompt and a completion in text"
+            )
+        if inline.startswith(PLAIN.think) and whole[len(prompt) :].startswith(PLAIN.think_end + PLAIN.think):
+            raise ValueError(f"the chat template reads no <think> in the content of message {i}; use reasoning_content")
 
     def _shared_prompt(self, i: int, prompt: str, whole: str) -> str:
         """The two may part inside the header, as when only the prompt opens a reasoning block, but not before it."""
