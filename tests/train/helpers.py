@@ -4,13 +4,14 @@ import samebits
 from tests.helpers import assert_same_bits, random_prompts
 
 EVERYTHING = ("attention", "mlp", "shared_experts", "experts", "head")
+USUAL = {"lr": 3e-3, "recompute": True}  # tiny models on CPU would recompute nothing
 
 
 def started(model, lora=None, **options):
     """A trainer whose B is not zero, so that A has a gradient too."""
     if options.get("name", "default") in model.adapters:
         model.unload_adapter(options.get("name", "default"))
-    trainer = samebits.Trainer(model, lora or samebits.LoRA(4, 6.0, EVERYTHING), **{"lr": 3e-3, **options})
+    trainer = samebits.Trainer(model, lora or samebits.LoRA(4, 6.0, EVERYTHING), **{**USUAL, **options})
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
         for name, weight in trainer.adapter.weights.items():

@@ -276,3 +276,12 @@ def test_other_targets_are_scored_and_learnt_as_if_each_came_next(model):
     torch.testing.assert_close(trainer.gradients(), gradients, rtol=1e-4, atol=1e-5)  # the sums are grouped otherwise
     with pytest.raises(ValueError, match="example 0 needs 5 targets"):
         trainer.forward_backward([Example(ids, targets=ids)])
+
+
+@pytest.mark.parametrize(("lengths", "passes"), [([40, 40, 40], 1), ([65], 2)])
+def test_on_cpu_layers_are_recomputed_only_if_a_micro_batch_is_too_large_to_keep(monkeypatch, lengths, passes):
+    model, rows = samebits.load("tiny-llama", device="cpu", dtype="float32"), []
+    monkeypatch.setattr("samebits.train.trainer._KEPT_BYTES", 64 * 2 * 32 * 64 * 4)  # 64 rows
+    model.blocks[0].mlp.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
+    started(model, micro_batch_tokens=50, recompute=None).forward_backward(examples(lengths))
+    assert sum(rows) == passes * (sum(lengths) - len(lengths))

@@ -42,7 +42,7 @@ def _rows(comparison: Comparison, trainer: Trainer) -> Iterator[Row]:
         culprit = next((name for name, count in counts.items() if count), None)
         return Row(path, note, sum(map(Tensor.numel, first.values())), sum(counts.values()), culprit)
 
-    trainer.micro_batch_tokens = comparison.chunk
+    trainer.micro_batch_tokens, trainer.recompute = comparison.chunk, True
     trainer.forward_backward(examples[::-1], "grpo")
     yield compare("gradients, reordered", f"micro-batches of {comparison.chunk}")
     for example in examples:

@@ -28,6 +28,7 @@ from samebits.train.state import State, starting_adapter
 P = ParamSpec("P")
 R = TypeVar("R")
 _LARGEST = 1e19  # a gradient's square must fit in fp32
+_KEPT_BYTES, _KEPT_WIDTHS = 2 << 30, 32  # of activations, and how many times the hidden size a layer keeps for a row
 
 
 class Step(NamedTuple):
@@ -53,7 +54,8 @@ class Trainer:
     `lr` is a number, or a function of the number of steps taken, such as a `Schedule`. `max_grad_norm=None` turns
     clipping off. A step's loss is the sum of weight times token loss, over the count of non-zero weights, or with
     `normalize="sum"` over 1. `micro_batch_tokens` bounds the rows in flight (8,192 on a GPU, 1,024 on CPU).
-    `recompute` keeps only each layer's input between the forward and the backward pass.
+    `recompute` keeps only each layer's input between the forward and the backward pass. By default it is on, except
+    on a single CPU rank where a micro-batch's activations would take under about 2 GiB.
     """
 
     @torch.inference_mode(False)
@@ -69,7 +71,7 @@ class Trainer:
         max_grad_norm: float | None = 1.0,
         normalize: Normalize = "mean",
         micro_batch_tokens: int | None = None,
-        recompute: bool = True,
+        recompute: bool | None = None,
         indexer_loss: IndexerLoss | None = None,
         name: str = DEFAULT,
     ) -> None:
@@ -125,7 +127,9 @@ class Trainer:
         pending = self._pending or Pending(self.model, self.adapter, *settings)
         pending.check(*settings)
         size = batch_tokens(self.micro_batch_tokens, self.model.device, "micro_batch_tokens")
-        result = pending.add(list(examples), losses.named(loss), size, self.recompute)
+        examples = list(examples)
+        recompute = not _fit(self.model, examples, size) if self.recompute is None else self.recompute
+        result = pending.add(examples, losses.named(loss), size, recompute)
         self._pending = pending if result.logprobs else self._pending
         return result
 
@@ -218,6 +222,15 @@ class Trainer:
     def _check_attached(self) -> None:
         if self.model.adapters.get(self.name) is not self.adapter:
             raise RuntimeError(f"the model's adapter {self.name!r} is no longer this trainer's; give each its own name")
+
+
+def _fit(model: Model, examples: list[Example], size: int) -> bool:
+    """Whether all of a micro-batch's activations are worth keeping."""
+    if model.device.type != "cpu" or not model.mesh.world.alone:
+        return False
+    lengths = [len(each.token_ids) for each in examples if isinstance(each, Example)]
+    rows = max([min(size, sum(lengths)), *lengths])
+    return rows * len(model.blocks) * _KEPT_WIDTHS * model.embed.weight[0].nbytes <= _KEPT_BYTES
 
 
 def _check_normalize(normalize: Normalize) -> Normalize:
