@@ -1,15 +1,18 @@
 import asyncio
 import collections
+import gc
 import json
 import random
 import socket
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 
 import samebits
+from samebits.server.openai.fields import Completion
 from tests.helpers import random_prompts
 from tests.server.conftest import events, metrics, talking_model
 from tests.server.live import serving, wait_until
@@ -146,3 +149,21 @@ def test_a_long_chat_holds_up_no_other_request(live, monkeypatch):
         assert live.post("/v1/completions", prompt="a", max_tokens=1).status_code == 200
         freed.set()
         assert chat.result().status_code == 200
+
+
+@pytest.mark.parametrize("length", [1, 20_000])
+def test_a_request_leaves_nothing_to_the_collector_which_seldom_runs(live, monkeypatch, length):
+    seen, validate = [], Completion.model_validate
+
+    def watched(body):
+        seen.append(weakref.ref(fields := validate(body)))
+        return fields
+
+    monkeypatch.setattr(Completion, "model_validate", watched)
+    gc.disable()
+    try:
+        for stream in False, True:
+            live.post("/v1/completions", prompt="a" * length, max_tokens=2, stream=stream)
+        wait_until(lambda: [each() for each in seen] == [None, None], seconds=10)
+    finally:
+        gc.enable()
