@@ -10,15 +10,13 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.ops.formats import Rows
-from samebits.ops.kernels import block_hopper
 from samebits.ops.kernels.formats import Stored, stored
-from samebits.ops.kernels.launch import aligned, begin, cdiv, chip, half_precision, launch, power_of_2, program
-from samebits.ops.kernels.paged import Places, check_key_tile, key_tile, places, prefetch, slot_of
+from samebits.ops.kernels.launch import aligned, begin, cdiv, half_precision, launch, power_of_2, program
+from samebits.ops.kernels.paged import Places, check_key_tile, key_tile, places, slot_of
 from samebits.ops.kernels.partials import LN_2, absorb, empty, finish, merge, score_scale, scratch
 from samebits.ops.paging import Paging
 
 UNUSED = tl.constexpr(2**31 - 1)  # the reach of a -1 pick
-ONE = [0, 4]
 SHARE = 128  # sorted entries for each program
 FEW_ROWS = 64  # up to here, sorting costs more than it saves
 
@@ -36,27 +34,22 @@ def attention(q: Tensor, k: Rows, v: Rows, picks: Tensor, paging: Paging, block:
         entries = picks[rows].numel()
         operands = (q[rows], stored(k), stored(v), partials, sums, score_scale(width))
         where = (picks, places(paging), low, k.shape[1])
-        special = False
         if paging.one_row_each or len(q) <= FEW_ROWS:
-            launch(_attend_one, (entries,), *operands, *where, **shapes, **sizes, ROWS=max(16, power_of_2(group)), HINT=ONE[0], warps=ONE[1])
+            launch(_attend_one, (entries,), *operands, *where, **shapes, **sizes, ROWS=max(16, power_of_2(group)))
         else:
             reaches = picks.new_empty(entries)
             launch(_list_reaches, (cdiv(entries, 512),), reaches, entries, *where, **shapes, LANES=512)
-            special = chip().wgmma and block == width == 128 and group <= 64 and isinstance(k, Tensor)
-            if special:
-                launch(block_hopper.attend, (cdiv(entries, SHARE),), q[rows], k, v, *operands[3:], *reaches.sort(), entries, COUNT=count, SHARE=SHARE, GROUP=group)
-            else:
-                launch(
-                    _attend_sorted,
-                    (cdiv(entries, SHARE),),
-                    *(*operands, *reaches.sort(), entries),
-                    COUNT=count,
-                    BLOCK=block,
-                    SHARE=SHARE,
-                    ROWS=max(64, power_of_2(group)),
-                    **sizes,
-                )
-        merge(partials, sums, out[rows], group, None if lse is None else lse[rows], special)
+            launch(
+                _attend_sorted,
+                (cdiv(entries, SHARE),),
+                *(*operands, *reaches.sort(), entries),
+                COUNT=count,
+                BLOCK=block,
+                SHARE=SHARE,
+                ROWS=max(64, power_of_2(group)),
+                **sizes,
+            )
+        merge(partials, sums, out[rows], group, None if lse is None else lse[rows])
     if lse is not None:
         lse.mul_(LN_2)
     return out
@@ -151,7 +144,6 @@ def _attend_one(
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
-    HINT: tl.constexpr,
 ) -> None:
     begin()
     entry, lanes = tl.program_id(0), tl.arange(0, ROWS)
@@ -161,10 +153,6 @@ def _attend_one(
         tl.store(sums + program(0) * GROUP + lanes, -float("inf"), mask=lanes < GROUP)
     else:
         row, count = reach // BLOCK * BLOCK, reach % BLOCK + 1
-        if HINT > 1:
-            prefetch(k.data + row.to(tl.int64) * WIDTH, BLOCK * WIDTH)
-        if HINT > 0:
-            prefetch(v.data + row.to(tl.int64) * WIDTH, BLOCK * WIDTH)
         keys, values = (
             key_tile(k, row, count, BLOCK, q.dtype.element_ty),
             key_tile(v, row, count, BLOCK, q.dtype.element_ty),

@@ -4,11 +4,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from samebits.ops.formats import Rows
-from samebits.ops.kernels import dense_hopper, warps
-from samebits.ops.kernels.formats import Stored, read_plane, stored
+from samebits.ops.kernels.formats import Stored, stored
 from samebits.ops.kernels.launch import Source, begin, cdiv, chip, half_precision, launch, power_of_2
 from samebits.ops.kernels.paged import (
     Places,
@@ -24,7 +22,6 @@ from samebits.ops.kernels.partials import LN_2, absorb, empty, finish, merge, sc
 from samebits.ops.paging import Paging
 
 SEGMENT = 2048
-TUNE = [1, 4, 3]
 
 
 def keys_in_tile(width: int) -> int:
@@ -50,34 +47,21 @@ def attention(q: Tensor, k: Rows, v: Rows, paging: Paging, window: int | None, l
         programs = count_query_tiles(paging, rows, height // group) * len(k)
         # Where there are programs to spare, each takes several parts and loads its queries once.
         share = 4 if programs > 4 * chip().cores and not paging.one_row_each else 1
-        cuts = TUNE[0] if paging.one_row_each else 1
-        if chip().wgmma and window is None and height == keys == 128 and width >= 64 and isinstance(k, Tensor) and not paging.one_row_each:
-            launch(
-                dense_hopper.attend,
-                (programs, cdiv(parts, share)),
-                *(q, *(warps.descriptor(x.flatten(0, 1), keys, width) for x in (k, v)), v, partials, sums, places(paging)),
-                *(len(paging.table), rows.start, rows.stop, parts, share, k.shape[1], score_scale(width)),
-                SEGMENT=SEGMENT,
-                HEADS=len(k),
-                GROUP=group,
-            )
-        else:
-            launch(
-                _attend,
-                (programs, cdiv(parts, share), cuts),
-                *(q, key_source(k, keys), key_source(v, keys) if cuts == 1 else TensorDescriptor.from_tensor(v.flatten(0, 1), [keys, width // cuts]), stored(v), partials, sums, places(paging)),
-                *(len(paging.table), rows.start, rows.stop, parts, share, k.shape[1], score_scale(width)),
-                WINDOW=window,
-                SEGMENT=SEGMENT,
-                HEADS=len(k),
-                GROUP=group,
-                WIDTH=width,
-                ROWS=height,
-                KEYS=keys,
-                PIECE=width // cuts,
-                warps=TUNE[1] if paging.one_row_each else max(4, height // 16),
-                stages=TUNE[2] if isinstance(k, Tensor) else 2,
-            )
+        launch(
+            _attend,
+            (programs, cdiv(parts, share)),
+            *(q, key_source(k, keys), key_source(v, keys), stored(v), partials, sums, places(paging)),
+            *(len(paging.table), rows.start, rows.stop, parts, share, k.shape[1], score_scale(width)),
+            WINDOW=window,
+            SEGMENT=SEGMENT,
+            HEADS=len(k),
+            GROUP=group,
+            WIDTH=width,
+            ROWS=height,
+            KEYS=keys,
+            warps=max(4, height // 16),
+            stages=3 if isinstance(k, Tensor) else 2,
+        )
         if sums is not None and parts > 1:
             some = slice(rows.start, rows.stop)
             merge(partials, sums, out[some], group, None if lse is None else lse[some])
@@ -109,7 +93,6 @@ def _attend(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    PIECE: tl.constexpr,
 ) -> None:
     begin()
     head = tl.program_id(0) % HEADS
@@ -143,7 +126,7 @@ def _attend(
         segment = (oldest // SEGMENT + part) * SEGMENT
         start, end = tl.maximum(segment, oldest), tl.minimum(segment + SEGMENT, latest + 1)
         diagonal = tl.maximum(tl.minimum(end, (earliest + 1) // KEYS * KEYS), start)
-        state = empty(ROWS, PIECE)
+        state = empty(ROWS, WIDTH)
         for tail in tl.static_range(2):
             begin_at, end_at = diagonal if tail else start, end if tail else diagonal
             ahead = slot_of(at, sequence, tl.minimum(begin_at, latest))
@@ -151,12 +134,7 @@ def _attend(
                 row = head * slots + ahead
                 ahead = slot_of(at, sequence, tl.minimum(key + KEYS, latest))
                 # Values past the end may be NaN, which a weight of zero would not hide.
-                if PIECE == WIDTH:
-                    values = key_tile(v_pointer if tail else v, row, end - key if tail else None, KEYS, queries.dtype)
-                elif tail:
-                    values = read_plane(v_pointer.data + tl.program_id(2) * PIECE, row + tl.arange(0, KEYS), tl.arange(0, KEYS) < end - key, WIDTH, PIECE, PIECE)
-                else:
-                    values = v.load([row, tl.program_id(2) * PIECE])
+                values = key_tile(v_pointer if tail else v, row, end - key if tail else None, KEYS, queries.dtype)
                 keys = key_tile(k, row, None, KEYS, queries.dtype)
                 distance = positions - (key + tl.arange(0, KEYS))[None, :]
                 visible = (
@@ -166,6 +144,6 @@ def _attend(
         partial, log_sum = finish(state[0], state[1], state[2], q.dtype.element_ty)
         target = (targets + part * GROUP).to(tl.int64)
         # A merge would turn -0 into +0.
-        tl.store(partials + target[:, None] * WIDTH + tl.program_id(2) * PIECE + tl.arange(0, PIECE)[None, :], partial + 0.0, mask=live[:, None])
+        tl.store(partials + target[:, None] * WIDTH + channels, partial + 0.0, mask=live[:, None])
         if sums is not None:
             tl.store(sums + target, log_sum, mask=live)

@@ -17,7 +17,6 @@ from samebits.ops.kernels.paged import (
     key_source,
     key_tile,
     places,
-    prefetch,
     query_tile,
     slot_of,
 )
@@ -31,7 +30,6 @@ class Tiles(NamedTuple):
     waves: int  # programs for each core, which sets how many blocks each takes
 
 
-EARLY = True
 # Prefill has no pipeline, so that three programs fit on a core and hide one another's maxima.
 DECODE, PREFILL = Tiles(16, 4, 2, 12), Tiles(128, 4, 1, 16)
 
@@ -55,7 +53,7 @@ def block_scores(positions: Tensor, q: Rows, k: Rows, paging: Paging, block: int
     launch(
         _block_scores,
         (query_tiles, cdiv(blocks, share)),
-        *(queries, key_source(keys, block), keys if EARLY and paging.one_row_each and chip().hopper else None, keys.shape[1], scores, lengths, places(paging)),
+        *(queries, key_source(keys, block), scores, lengths, places(paging)),
         *(len(paging.table), rows, share, scores.shape[2]),
         LOCAL=local,
         BLOCK=block,
@@ -72,8 +70,6 @@ def block_scores(positions: Tensor, q: Rows, k: Rows, paging: Paging, block: int
 def _block_scores(
     q: tl.tensor,
     k: "Source",
-    early: tl.tensor,
-    slots: tl.tensor,
     scores: tl.tensor,
     lengths: tl.tensor,
     at: Places,
@@ -87,10 +83,6 @@ def _block_scores(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    if early is not None:
-        # The kernel before this one leaves memory idle. What it has yet to write can only make this hint useless.
-        slot = slot_of(at, tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1) * share * BLOCK)
-        prefetch(early + tl.minimum(tl.maximum(slot, 0), slots - BLOCK).to(tl.int64) * WIDTH, BLOCK * WIDTH)
     begin()
     sequence, first, stop = query_tile(
         at, tl.num_programs(0) - 1 - tl.program_id(0), sequences, 0, all_rows, ROWS // HEADS

@@ -15,7 +15,7 @@ from torch import Tensor
 from samebits.ops import limits
 from samebits.ops.entries import Keys
 from samebits.ops.formats import Packed
-from samebits.ops.kernels import latent_lists, latent_roles, latent_staged
+from samebits.ops.kernels import latent_hopper, latent_staged
 from samebits.ops.kernels.formats import Stored, stored
 from samebits.ops.kernels.launch import (
     aligned,
@@ -33,16 +33,22 @@ from samebits.ops.kernels.paged import Places, places, slot_of
 from samebits.ops.kernels.partials import LOG2_E, merge, scratch
 
 SEGMENT = 2048
-FEW_ROWS = 24
-TUNE = {"score": (16, 32, 512, 4, 1), "copy": True, "mix": (16, 32, 4, 4, 3)}
 KEYS = 64  # in a tile; the online softmax rescales between tiles, so this sets bits
+
+
+class Listing(NamedTuple):
+    at: Places
+    picks: Tensor  # if `picked`
+    picked: tl.constexpr
+    every: tl.constexpr
+    most: tl.constexpr  # 0 if a query reads all that it sees
 
 
 def _fused(q: Tensor, cache: Stored) -> bool:
     """Whether Hopper's one-stage kernel, which gives a query only one core, can take the call and is the faster."""
     rows, heads, width = q.shape
-    shapes = width == 512 and cache.tail.value in (0, 64) and cache.group.value % 64 == 0
-    return chip().wgmma and shapes and rows * cdiv(heads, 64) > FEW_ROWS
+    shapes = heads % 64 == 0 and width == 512 and cache.tail.value in (0, 64) and cache.group.value % 64 == 0
+    return chip().wgmma and shapes and rows * heads > 12 * chip().cores
 
 
 def _worth_unpacking(keys: Sequence[Keys], rows: int) -> bool:
@@ -83,55 +89,47 @@ def attention(
     window = cdiv(keys[0].most, KEYS) * KEYS if len(keys) == 2 else 0
     length = window + cdiv(max(1, keys[-1].most), KEYS) * KEYS
     fused, parts, out = _fused(q, caches[0]), cdiv(length, SEGMENT), q.new_empty(q.shape)
-    shapes = {"WINDOW": window, "HEADS": heads}
+    height, stages = 16 if rows <= 8 or heads <= 16 else 64, 5 if chip().wgmma else 2
+    shapes, groups = {"WINDOW": window, "HEADS": heads}, cdiv(heads, height)
+    tiling = {"ROWS": height, "KEYS": KEYS, "PIECE": min(64, group or width), "stages": stages}
 
     step = max(1, min(rows, (1 << 28) // (length * (8 if fused else heads))))  # 1 GiB of scores, or 128 MiB of lists
     partials, sums = scratch(q[:step], parts) if parts > 1 else (out[:step], None)
     for low in range(0, rows, max(1, len(partials))):
         count = min(len(partials), rows - low)
-        own_lse = None if lse is None else lse[low:]
+        lists, own_lse = list_rows(keys, range(low, low + count), window, length), None if lse is None else lse[low:]
         targets = (out[low:], own_lse) if sums is None else (partials, sums)
         results = (sink, *targets, length, scale * LOG2_E.value)
         if fused:
-            lists = list_rows(keys, range(low, low + count), window, length)
+            operands = (*queries, *caches, *lists, *results, low)
             launch(
-                latent_roles.attend,
-                (min(chip().cores, count * cdiv(heads, 64) * parts),),
-                *(*queries, *caches, *lists, *results, low, count),
+                latent_hopper.attend,
+                (count * heads // 64, parts),
+                *operands,
                 STRIDES=strides,
                 SEGMENT=SEGMENT,
                 **shapes,
+                warps=8,
             )
         else:
-            t = TUNE
-            height, some, depth, warps, stages = t["score"]
-            listed, counts = keys[0].paging.table.new_empty(count, length), keys[0].paging.table.new_empty(count)
-            scores, weights = q.new_empty(count, heads, length, dtype=torch.float32), q.new_empty(count, heads, length)
-            tops = scores.new_empty(count, length // KEYS, heads)
-            copies = q.new_empty(count, length, width) if t["copy"] else None
+            scores = q.new_empty(count, heads, length, dtype=torch.float32)
             launch(
                 latent_staged.score,
-                (count * cdiv(heads, height), length // some),
-                *(*queries, *caches, tuple(map(latent_lists.listing, keys)), listed, counts, scores, copies, low, length),
+                (count * groups, length // KEYS),
+                *(*queries, *caches, *lists, scores, low, length),
                 STRIDES=strides,
                 TAIL=max(16, power_of_2(tail)),
-                WIDTH=width,
                 **shapes,
-                ROWS=height, KEYS=some, PIECE=min(depth, width), warps=warps, stages=stages,
+                **tiling,
             )
-            tiles = power_of_2(min(length, SEGMENT) // KEYS)
-            launch(latent_staged.weigh_all, (count * heads, parts), scores, counts, sink, weights, tops, *results[3:],
-                   SEGMENT=SEGMENT, HEADS=heads, TILES=tiles, KEYS=KEYS)
-            height, piece, unroll, warps, stages = t["mix"]
-            piece = min(piece, group or width)
             launch(
                 latent_staged.mix,
-                (count * cdiv(heads, height) * width // piece, parts),
-                *(weights, tops, copies, *caches, listed, counts, *results[:4]),
+                (count * groups * width // tiling["PIECE"], parts),
+                *(scores, *caches, *lists, *results),
                 SEGMENT=SEGMENT,
                 WIDTH=width,
                 **shapes,
-                ROWS=height, KEYS=KEYS, PIECE=piece, UNROLL=unroll, STAGES=stages, warps=warps,
+                **tiling,
             )
         if sums is not None:
             merge(partials, sums, out[low : low + count], heads, own_lse)
@@ -143,6 +141,53 @@ def attention(
 def list_rows(keys: Sequence[Keys], rows: range, window: int, length: int) -> tuple[Tensor, Tensor]:
     """`length` places for each query, of which the first of two `Keys` has `window`, and how many may be in use."""
     table = keys[0].paging.table
-    lists, sources = (table.new_empty(len(rows), length), table.new_empty(len(rows))), tuple(map(latent_lists.listing, keys))
-    launch(latent_lists.fill, (len(rows), cdiv(length, 512)), *lists, sources, rows.start, length, WINDOW=window, LANES=512)
+    lists, sources = (table.new_empty(len(rows), length), table.new_empty(len(rows))), tuple(map(_listing, keys))
+    launch(_list_rows, (len(rows), cdiv(length, 512)), *lists, sources, rows.start, length, WINDOW=window, LANES=512)
     return lists
+
+
+def _listing(keys: Keys) -> Listing:
+    most = 0 if keys.picks is None and keys.window is None else keys.most
+    picks = None if keys.picks is None else aligned(keys.picks)
+    return Listing(places(keys.paging), member(picks), *map(tl.constexpr, (picks is not None, keys.every, most)))
+
+
+@triton.jit
+def _count(keys: Listing, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """How many entries the query sees, and how many it reads."""
+    seen = (tl.load(keys.at.positions + row) + 1) // keys.every
+    return seen, seen if keys.most == 0 else tl.minimum(seen, keys.most)
+
+
+@triton.jit
+def _cache_rows(keys: Listing, row: tl.tensor, index: tl.tensor) -> tl.tensor:
+    seen, count = _count(keys, row)
+    live = (index >= 0) & (index < count)
+    if not keys.picked:
+        entries = seen - count + index
+    else:
+        entries = tl.load(keys.picks + row * keys.most + index, mask=live, other=-1)
+        live &= (entries >= 0) & (entries < seen)
+    slots = slot_of(keys.at, tl.load(keys.at.sequences + row), tl.where(live, entries, 0) * keys.every)
+    return tl.where(live, slots // keys.every, -1)
+
+
+@triton.jit(do_not_specialize=["low"])
+def _list_rows(
+    listed: tl.tensor,
+    counts: tl.tensor,
+    sources: tl.tuple,
+    low: tl.tensor,
+    length: tl.tensor,
+    WINDOW: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """The window's rows, padded to `WINDOW`, then the others'. An unused place holds -1; none past `counts` is used."""
+    begin()
+    row, index = low + program(0), tl.program_id(1) * LANES + tl.arange(0, LANES)
+    rows = _cache_rows(sources[len(sources) - 1], row, index - WINDOW)
+    if tl.program_id(1) == 0:
+        tl.store(counts + program(0), tl.maximum(WINDOW + _count(sources[len(sources) - 1], row)[1], 1))
+    if WINDOW > 0:
+        rows = tl.maximum(rows, _cache_rows(sources[0], row, index))
+    tl.store(listed + program(0) * length + index, rows, mask=index < length)

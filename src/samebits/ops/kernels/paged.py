@@ -81,16 +81,3 @@ def key_tile(cache: "Source", row: tl.tensor, count: tl.tensor, KEYS: tl.constex
     else:
         keys = tl.arange(0, KEYS)
         return read_body(cache, row.to(tl.int64) + keys, None if count is None else keys < count, DTYPE)
-
-
-@triton.jit
-def prefetch(source: tl.tensor, COUNT: tl.constexpr) -> None:
-    """On Hopper, start to bring so many elements into L2."""
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
-        "=&r,l,r",
-        [source, tl.full((), COUNT * source.dtype.element_ty.primitive_bitwidth // 8, tl.int32)],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )

@@ -12,10 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from samebits.ops.kernels.latent_operands import shuffled
 from samebits.ops.kernels.launch import begin, cdiv, launch, program
 
-TUNE = [1024, False]
 SCRATCH_BYTES = 1 << 30
 LOG2_E = tl.constexpr(math.log2(math.e))
 LN_2 = math.log(2)
@@ -83,16 +81,14 @@ def finish(top: tl.tensor, mass: tl.tensor, out: tl.tensor, DTYPE: tl.constexpr)
     return (out * (1.0 / mass)[:, None]).to(DTYPE), top + tl.log2(mass)
 
 
-def merge(partials: Tensor, sums: Tensor, out: Tensor, group: int, lse: Tensor | None = None, shuffle: bool = False) -> None:
+def merge(partials: Tensor, sums: Tensor, out: Tensor, group: int, lse: Tensor | None = None) -> None:
     """Fill `out [rows, heads, width]`, and fp32 `lse [rows, heads]` in base 2, from the first rows of the scratch."""
     count, parts = out.shape[0] * out.shape[1], partials.shape[1] // out.shape[1]
-    rows = 1 if count <= 256 else min(8, max(1, TUNE[0] // out.shape[2]))
+    rows = 1 if count <= 256 else min(8, max(1, 1024 // out.shape[2]))
     launch(
         _merge,
         (cdiv(count, rows),),
         *(partials, sums, out, lse, count, parts),
-        SHUFFLE=shuffle,
-        EAGER=TUNE[1],
         GROUP=group,
         WIDTH=out.shape[2],
         ROWS=rows,
@@ -109,8 +105,6 @@ def _merge(
     lse: tl.tensor,
     count: tl.tensor,
     parts: tl.tensor,
-    SHUFFLE: tl.constexpr,
-    EAGER: tl.constexpr,
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -122,26 +116,12 @@ def _merge(
     base = rows // GROUP * parts * GROUP + rows % GROUP
     own_parts = tl.where(rows < count, parts, 0)
     top = tl.full((ROWS, 1), -float("inf"), tl.float32)
-    if EAGER:
-        early = ()
-        for i in tl.static_range(UNROLL):
-            early += (tl.load(partials + (base + i * GROUP) * WIDTH + channels, mask=i < own_parts, other=0.0),)
-        logs = ()
-        for i in tl.static_range(UNROLL):
-            logs += (tl.load(sums + base + i * GROUP, mask=i < own_parts, other=-float("inf")),)
-            top = tl.maximum(top, logs[i])
-        parts = 0
     for first in range(0, parts, UNROLL):
         for i in tl.static_range(UNROLL):
             top = tl.maximum(
                 top, tl.load(sums + base + (first + i) * GROUP, mask=first + i < own_parts, other=-float("inf"))
             )
     mass, total = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
-    if EAGER:
-        for i in tl.static_range(UNROLL):
-            share = tl.exp2(logs[i] - top)
-            mass += share
-            total = tl.fma(tl.where(logs[i] != -float("inf"), early[i].to(tl.float32), 0.0), share, total)
     for first in range(0, parts, UNROLL):
         # All loads are issued before the first is used.
         log_sums, loaded = (), ()
@@ -155,7 +135,6 @@ def _merge(
             weight = tl.exp2(log_sums[i] - top)
             mass += weight
             total = tl.fma(loaded[i].to(tl.float32), weight, total)
-    result = (total * (1.0 / mass)).to(out.dtype.element_ty)
-    tl.store(out + rows * WIDTH + channels, shuffled(result) if SHUFFLE else result, mask=rows < count)
+    tl.store(out + rows * WIDTH + channels, total * (1.0 / mass), mask=rows < count)
     if lse is not None:
         tl.store(lse + rows, top + tl.log2(mass), mask=rows < count)
