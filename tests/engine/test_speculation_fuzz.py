@@ -9,9 +9,9 @@ import torch
 import samebits
 from samebits import Engine, Grammar, Sampling
 from samebits.engine import speculation
-from samebits.engine.graphs import _fill
 from samebits.ops.formats import planes
 from tests.engine.drafts import DRAFTS
+from tests.engine.graphs import padded_as_graphs
 from tests.engine.test_speculation import MAIN, Scripted
 from tests.helpers import assert_same_bits, poison, random_prompts
 from tests.runs.chats import tokenizer
@@ -32,19 +32,6 @@ CHANGES = [
     {"grammar": Grammar.regex("(ab|c[0-3]){2,9}")},
     {"adapter": "base"},
 ]
-
-
-def padded_as_graphs(engine):
-    """On CPU, steps get the padding that a graph would."""
-    graphs = engine._worker.forward.graphs
-    run, graphs.used = graphs.run, True
-
-    def padded(name, key, function, arrays, tensors=()):
-        buffers = [each.new_empty(len(arrays[0]), *each.shape[1:]) for each in tensors]
-        _fill(buffers, tensors)
-        return run(name, None, function, arrays, buffers)
-
-    graphs.run = padded
 
 
 def published(pool, states):

@@ -103,8 +103,12 @@ class Forward:
         runs: Sequence[Run],
         shape: Shape,
         tensors: Sequence[Tensor] = (),
+        drawn: Tensor | None = None,
     ) -> tuple[list[Tensor], RowVersions]:
-        """`network(batch, *tensors)`, and the rows' versions. Each tensor, in or out, has a row for each token."""
+        """`network(batch, *tensors)`, and the rows' versions. Each tensor, in or out, has a row for each token.
+
+        A graph that decodes can take `drawn` tokens, which are on the device, in place of the runs' own.
+        """
         layout, versions = self.model.rack.layout, {run.version for run in runs if run.version}
         # Other ranks' rows come to this one's experts, with their versions. A draft has its experts to itself.
         spread = name == "model" and not self.model.mesh.experts.alone
@@ -130,7 +134,8 @@ class Forward:
 
         arrays = self._arrays(runs, longest, shape)
         arrays += [_originals(rows, shape.rows)] if roomed else []
-        results = [x[:rows] for x in self.graphs.run(name, None if shape.eager else shape, function, arrays, tensors)]
+        key = None if shape.eager else shape
+        results = [x[:rows] for x in self.graphs.run(name, key, function, arrays, tensors, drawn)]
         slots = results.pop() if adapted else None
         # NCCL's watchdog sees no collective in a graph. By this one, a lost rank still ends the wait.
         if roomed and self.model.mesh.stage.most(results.pop()).item():

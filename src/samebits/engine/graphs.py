@@ -15,7 +15,7 @@ Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 class Graph(NamedTuple):
     graph: torch.cuda.CUDAGraph
     staged: Tensor
-    inputs: list[Tensor]
+    inputs: list[Tensor]  # the tensors, then the arrays
     outputs: list[Tensor]
 
 
@@ -40,19 +40,25 @@ class Graphs:
         function: Function,
         arrays: Sequence[NDArray[Any]],
         tensors: Sequence[Tensor] = (),
+        first: Tensor | None = None,
     ) -> Sequence[Tensor]:
         """`function` of `tensors`, then `arrays`; eagerly if `key` is None. Running it twice must change nothing.
 
         The key fixes the shapes, except that a tensor may have fewer rows than the first array: its last is repeated.
+        `first` is such a tensor, and replaces that array.
         """
         if key is None:
-            return function([*tensors, *upload(arrays, self.device)])
+            uploaded = upload(arrays, self.device)
+            _fill(uploaded, [] if first is None else [first])
+            return function([*tensors, *uploaded])
+        tensors, count = [*tensors, *([] if first is None else [first])], len(tensors)
         host, offsets = stage(arrays, self.device)
         if (graph := self._graphs.get((name, key))) is None:
             staged = host.to(self.device)
-            inputs = [self._buffer((name, "in", i), len(arrays[0]), each) for i, each in enumerate(tensors)]
+            inputs = [self._buffer((name, "in", i), len(arrays[0]), each) for i, each in enumerate(tensors[:count])]
+            inputs += unstage(staged, offsets, arrays)
             _fill(inputs, tensors)
-            captured, outputs = self._capture(name, function, [*inputs, *unstage(staged, offsets, arrays)])
+            captured, outputs = self._capture(name, function, inputs)
             graph = self._graphs[name, key] = Graph(captured, staged, inputs, outputs)
         graph.staged.copy_(host, non_blocking=True)
         _fill(graph.inputs, tensors)
@@ -70,8 +76,8 @@ class Graphs:
     def _capture(
         self, name: str, function: Function, inputs: Sequence[Tensor]
     ) -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
-        first = function(inputs)  # compiles the kernels
-        outputs = [self._buffer((name, "out", i), len(each), each) for i, each in enumerate(first)]
+        trial = function(inputs)  # compiles the kernels
+        outputs = [self._buffer((name, "out", i), len(each), each) for i, each in enumerate(trial)]
         graph = torch.cuda.CUDAGraph()
         # `torch.cuda.graph` would also empty the allocator's cache, at a cost to the next prefill.
         with torch.cuda.stream(self._stream):
@@ -85,7 +91,7 @@ class Graphs:
 
 
 def _fill(buffers: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
-    for buffer, tensor in zip(buffers, tensors, strict=True):
+    for buffer, tensor in zip(buffers, tensors, strict=False):
         if len(tensor) == len(buffer):
             buffer.copy_(tensor)
         else:

@@ -1,6 +1,6 @@
 """The book-keeping for one kind of page."""
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 
 
 class Pages:
@@ -12,7 +12,7 @@ class Pages:
     def __init__(self, count: int, size: int) -> None:
         self.count, self.size = count, size  # the size is in tokens
         self._free = list(reversed(range(count)))
-        self._users: Counter[int] = Counter()
+        self._users: dict[int, int] = {}
         self._favoured: set[int] = set()
         self._idle: tuple[OrderedDict[int, None], ...] = OrderedDict(), OrderedDict()  # by whether favoured
         self._digests: dict[int, bytes] = {}
@@ -35,7 +35,7 @@ class Pages:
     def share(self, digest: bytes) -> int:
         page = self.by_digest[digest]
         self._idle[page in self._favoured].pop(page, None)
-        self._users[page] += 1
+        self._users[page] = self._users.get(page, 0) + 1
         return page
 
     def release(self, page: int) -> None:

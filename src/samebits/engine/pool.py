@@ -111,8 +111,8 @@ class Pool:
     def holds_windows(self, requests: Sequence[Request]) -> bool:
         """Whether these could all keep their windows between steps."""
         return all(
-            sum(min(window // pages.size + 2, -(-len(request.tokens) // pages.size)) for request in requests)
-            <= pages.count
+            len(requests) * (most := window // pages.size + 2) <= pages.count
+            or sum(min(most, -(-len(request.tokens) // pages.size)) for request in requests) <= pages.count
             for window, pages in self.pages.items()
             if window is not None
         )
@@ -125,8 +125,9 @@ class Pool:
 
     def grow(self, request: Request, stop: int) -> None:
         for window, table in self.leases[request].tables.items():
-            while len(table) * self.pages[window].size < stop:
-                table.append(self.pages[window].take())
+            pages = self.pages[window]
+            while len(table) * pages.size < stop:
+                table.append(pages.take())
 
     def publish(self, request: Request, stop: int) -> None:
         """Offer the full pages before `stop` to other requests. They are written, or will be by the coming step.
@@ -149,9 +150,10 @@ class Pool:
         """Let go of the pages that have left their window."""
         lease = self.leases[request]
         for window, table in lease.tables.items():
-            while lease.dropped[window] < self._first_needed(window, request.computed):
-                self.pages[window].release(table[lease.dropped[window]])
-                lease.dropped[window] += 1
+            if (first := self._first_needed(window, request.computed)) > lease.dropped[window]:
+                for page in table[lease.dropped[window] : first]:
+                    self.pages[window].release(page)
+                lease.dropped[window] = first
 
     def close(self, request: Request) -> None:
         """The last pages go idle first, so they are evicted first and a prefix outlives its continuations."""

@@ -1,6 +1,6 @@
 """A step's hidden states to tokens and log-probs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +14,10 @@ from samebits.engine.scheduler import Work
 from samebits.engine.steering import Steer, steered
 from samebits.layers.head import Head
 from samebits.layers.versions import RowVersions
-from samebits.ops.paging import upload
+from samebits.ops.paging import indices, upload
 
 Draws = list[tuple[Request, range]]  # rows of logits: for the request's next token, then for one after each drafted
+Meanwhile = Callable[[list[Request], Tensor], None]
 
 
 class Dice(NamedTuple):
@@ -51,8 +52,13 @@ class Dice(NamedTuple):
         return ops.sample(logits, self.heat, self.keys, positions, self.filters)
 
 
-def complete_step(head: Head, hidden: Tensor, versions: RowVersions, work: Work) -> None:
-    """Give each request the log-probs that it wants and, if the step reached its end, its new tokens."""
+def complete_step(
+    head: Head, hidden: Tensor, versions: RowVersions, work: Work, meanwhile: Meanwhile | None = None
+) -> None:
+    """Give each request the log-probs that it wants and, if the step reached its end, its new tokens.
+
+    `meanwhile` gets the first tokens that are drawn, on the device, while they are on their way to the host.
+    """
     end = 0
     rows: list[int] = []
     draws: Draws = []
@@ -70,11 +76,11 @@ def complete_step(head: Head, hidden: Tensor, versions: RowVersions, work: Work)
                 rows += range(end - count, end)
     if draws:
         if len(rows) < len(hidden):
-            (chosen,) = upload([np.array(rows, np.int32)], hidden.device)
+            chosen = indices(rows, hidden.device)
             hidden, versions = hidden[chosen], versions.rows(chosen)
         logits = head.logits(hidden, versions)
         while draws:
-            draws = _draw(logits, draws)
+            draws, meanwhile = _draw(logits, draws, meanwhile), None
 
 
 def _score_prompt(head: Head, hidden: Tensor, versions: RowVersions, request: Request, span: range) -> None:
@@ -89,7 +95,7 @@ def _score_prompt(head: Head, hidden: Tensor, versions: RowVersions, request: Re
             logits = head.logits(hidden[rows], versions.rows(rows))
             own, lower = logits.gather(1, targets.long()), torch.arange(logits.shape[1], device=logits.device) < targets
             ranks = torch.where(lower, logits >= own, logits > own).sum(1) + 1
-            tokens, values = _with_best(logits, targets, wanted, heat)
+            tokens, values = (each.tolist() for each in _with_best(logits, targets, wanted, heat))
             tops = [dict(zip(each[1:], value[1:], strict=True)) for each, value in zip(tokens, values, strict=True)]
             request.score([value[0] for value in values], tops, ranks.tolist())
         else:
@@ -98,17 +104,26 @@ def _score_prompt(head: Head, hidden: Tensor, versions: RowVersions, request: Re
             return
 
 
-def _with_best(logits: Tensor, tokens: Tensor, count: int, heat: Tensor) -> tuple[list[list[int]], list[list[float]]]:
+def _with_best(logits: Tensor, tokens: Tensor, count: int, heat: Tensor) -> tuple[Tensor, Tensor]:
     """For each row, its token and then the `count` likeliest; and their log-probs."""
     if count:
         best = ops.topk(logits, min(count, logits.shape[1]))
         order = logits.gather(1, best.long()).argsort(dim=1, descending=True, stable=True)
         tokens = torch.cat([tokens, best.gather(1, order)], 1)
-    logprobs = ops.logprobs(logits, tokens, heat)
-    return tokens.tolist(), logprobs.tolist()
+    return tokens, ops.logprobs(logits, tokens, heat)
 
 
-def _draw(logits: Tensor, draws: Draws) -> Draws:
+def _fetch(tensors: Sequence[Tensor], meanwhile: Callable[[], None]) -> list[Any]:
+    """Their values. It does not wait for what `meanwhile` launches."""
+    copies = [each.to("cpu", non_blocking=True) for each in tensors]
+    copied = torch.cuda.current_stream().record_event() if tensors[0].is_cuda else None
+    meanwhile()
+    if copied is not None:
+        copied.synchronize()
+    return [each.tolist() for each in copies]
+
+
+def _draw(logits: Tensor, draws: Draws, meanwhile: Meanwhile | None) -> Draws:
     """Returns what is left. A request that steers draws a row at a time, since each token changes the next draw.
 
     A row counts only if every drafted token before it is the one that was drawn.
@@ -127,11 +142,12 @@ def _draw(logits: Tensor, draws: Draws) -> Draws:
         requests += [request] * len(own)
         positions += range(len(request.tokens), len(request.tokens) + len(own))
     if len(rows) < len(logits):
-        logits = logits[upload([np.array(rows, np.int32)], logits.device)[0]]
+        logits = logits[indices(rows, logits.device)]
     dice = Dice.of(requests, positions, logits.device)
-    drawn = dice.roll(steered(logits, steers) if steers else logits)[:, None]
+    drawn = dice.roll(steered(logits, steers) if steers else logits)
     alternatives = max(request.sampling.top_logprobs for request, _ in draws)
-    tokens, logprobs = _with_best(logits, drawn, alternatives, dice.scoring_heat)
+    found = _with_best(logits, drawn[:, None], alternatives, dice.scoring_heat)
+    tokens, logprobs = _fetch(found, lambda: meanwhile(requests, drawn) if meanwhile else None)
     left = []
     for (request, own), first, stop in zip(draws, firsts, [*firsts[1:], len(rows)], strict=True):
         wanted = slice(1, 1 + request.sampling.top_logprobs)

@@ -21,10 +21,19 @@ class Scheduler:
         self.max_mixed_tokens = max_mixed_tokens
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: list[Request] = []
+        self._refused: Request | None = None  # for which there is no room until another ends
         self.preemptions = self.prompt_tokens = self.cached_tokens = 0
 
     def add(self, requests: Iterable[Request]) -> None:
         self.waiting.update(dict.fromkeys(requests))
+
+    def decodes(self) -> Work:
+        """One more row for each running request, all of which have the page for it."""
+        return [(request, range(request.computed, request.computed + 1)) for request in self.running]
+
+    @property
+    def may_admit(self) -> bool:
+        return len(self.running) < self.max_running and next(iter(self.waiting), self._refused) is not self._refused
 
     def schedule(self) -> Work:
         work: Work = []
@@ -44,6 +53,8 @@ class Scheduler:
                 budget, decoding = budget - len(span), decoding or decodes
             else:
                 self._preempt()
+        only_decodes = all(len(span) == 1 for _, span in work)
+        self._refused = next(iter(self.waiting), None) if budget and only_decodes else None
         return work
 
     def _admit(self) -> bool:
@@ -109,4 +120,5 @@ class Scheduler:
         for request in self.running:
             if request.outcome is not None:
                 self.pool.close(request)
+                self._refused = None
         self.running = [request for request in self.running if request.outcome is None]

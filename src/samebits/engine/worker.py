@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from samebits.engine.drafters import Drafter, Passed
+from samebits.engine.drafters import Drafter, HostDrafter, Passed
 from samebits.engine.forward import Forward, Mode, Run, Shape
+from samebits.engine.lookahead import Ahead
 from samebits.engine.pool import Pool
+from samebits.engine.request import Request
 from samebits.engine.sampler import complete_step
 from samebits.engine.scheduler import Scheduler, Work
 from samebits.engine.sizing import Sizing
@@ -83,6 +85,9 @@ class Worker:
         self.speculation = Speculation(drafter, self.forward, sizing.rows)
         self._work: Work = []
         self._runs: list[Run] = []
+        self._ahead: Ahead | None = None
+        # Ranks that share experts agree on each step first, and a draft model reads what the next step overwrites.
+        self._looks_ahead = model.mesh.experts.alone and isinstance(drafter, HostDrafter | None)
         self.steps = self._generated = 0
         self.listeners: list[Callable[[], None]] = []
         self._asynchronous = device.type == "cuda"
@@ -93,7 +98,11 @@ class Worker:
 
     def plan(self) -> Shape:
         """Schedule the next step, without touching the device. Returns the least shape that serves it."""
+        if self._ahead is not None and self._ahead.serves(self.scheduler.running, self.pool):
+            self._work = self.scheduler.decodes()
+            return Shape(Mode.DECODE, len(self._work))
         work = self._work = self.scheduler.schedule()
+        self._ahead = None
         self._runs = [Run(r.tokens_at(span), span, self.pool.leases[r].tables, r.version) for r, span in work]
         prefills = any(min(span.stop, len(request.tokens)) - span.start > 1 for request, span in work)
         return self.forward.shape(self._runs, prefills) if work else Shape()
@@ -101,22 +110,36 @@ class Worker:
     def run(self, shape: Shape) -> None:
         """Run the planned step. Unless `shape` is all zeros the model runs once, if need be on an idle row."""
         (work, self._work), (runs, self._runs) = (self._work, []), (self._runs, [])
+        ahead, self._ahead = self._ahead if work else None, None
         if not shape.rows:
             return
         with torch.inference_mode(), exact_settings(self.model.device):
             self.pool.allocate()
             if not self._asynchronous:
                 self.lull()
-            features, versions = self.forward("model", self.network, runs or [self.forward.idle()], shape)
-            if self._asynchronous:
-                self.lull()
+            if ahead is not None:
+                features, versions = ahead.take(work)
+            else:
+                features, versions = self.forward("model", self.network, runs or [self.forward.idle()], shape)
+                if self._asynchronous:
+                    self.lull()
             if work:
                 before = [len(request.tokens) for request, _ in work]
-                complete_step(self.model.head, features[0], versions, work)
+                complete_step(self.model.head, features[0], versions, work, self._meanwhile)
                 self._generated += sum(len(request.tokens) for request, _ in work) - sum(before)
                 self.speculation.step(Passed(work, features, shape.mode != Mode.DECODE), before)
                 self.scheduler.advance(work)
                 self.steps += 1
+        if not self.scheduler.running:
+            self._ahead = None  # it would keep the requests' versions alive
+
+    def _meanwhile(self, requests: Sequence[Request], drawn: Tensor) -> None:
+        """Launch the next step now, if it will have one row for each of these requests and no other."""
+        steady = requests == self.scheduler.running and not any(each.draft and each.verified for each in requests)
+        if self._looks_ahead and self.forward.graphs.used and steady and not self.scheduler.may_admit:
+            self._ahead = Ahead.launch(self.forward, self.network, requests, drawn)
+        if self._asynchronous:
+            self.lull()
 
     def lull(self) -> None:
         """This thread is about to wait for the device, or for work, so other threads can have the GIL for free."""
@@ -128,11 +151,13 @@ class Worker:
         return tapped(self.model, batch, self._taps) if self._taps else [self.model(batch)]
 
     def warm_up(self) -> None:
+        self._ahead = None
         with torch.inference_mode(), exact_settings(self.model.device):
             self.pool.allocate()
             warm_up(self.forward, self.network, self.scheduler, self.speculation)
 
     def release(self) -> None:
+        self._ahead = None
         self.forward.graphs.forget()
         self.pool.release()
 
