@@ -4,7 +4,6 @@ from dataclasses import replace
 from itertools import groupby
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from samebits import ops
@@ -15,7 +14,7 @@ from samebits.layers.versions import Arranged
 from samebits.layers.weights import META, Packing, Product, Slot
 from samebits.ops.coded import Weight
 from samebits.ops.gradients import repeat
-from samebits.ops.lora import Factors
+from samebits.ops.lora import Factors, padded
 from samebits.parallel import Group
 from samebits.parallel.dispatch import Dispatch, Seats
 from samebits.parallel.split import share
@@ -137,8 +136,8 @@ class Experts(Product):
             shared = side_by_side([self._pieces(trained, name) for name in names], heights)
             if stacks := [each for each in (routed, shared) if each]:
                 rank, spare = max(a.shape[1] for a, _ in stacks), 0 if shared else self.shared
-                a = torch.cat([F.pad(a, (0, 0, 0, rank - a.shape[1], 0, spare)) for a, _ in stacks])
-                b = torch.cat([F.pad(b, (0, rank - b.shape[2], 0, 0, 0, spare)) for _, b in stacks])
+                a = torch.cat([padded(a, 0, 0, 0, rank - a.shape[1], 0, spare) for a, _ in stacks])
+                b = torch.cat([padded(b, 0, rank - b.shape[2], 0, 0, 0, spare) for _, b in stacks])
                 arranged[f"{self.name}.{key}"] = Factors.padded(a, b, 0 if routed else self.routed)
         return arranged
 
@@ -148,8 +147,9 @@ class Experts(Product):
         if pair is None:
             return None
         whole, inner = (pair.b, pair.a.T) if name == "down" else pair
-        cut = F.pad(inner, (0, 0, 0, -len(inner) % self.width)).unflatten(0, (self.shared, -1))
-        return Pair(cut.mT, repeat(whole, self.shared)) if name == "down" else Pair(repeat(whole, self.shared), cut)
+        cut = padded(inner, 0, 0, 0, -len(inner) % self.width).unflatten(0, (self.shared, -1))
+        copies = whole[None] if self.shared == 1 else repeat(whole, self.shared)
+        return Pair(cut.mT, copies) if name == "down" else Pair(copies, cut)
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor, batch: Batch, rounded: ops.Rounded | None) -> Tensor:
         versions, route = batch.versions, None

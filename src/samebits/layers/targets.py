@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from samebits.ops.lora import padded
 
 Kind = Literal["attention", "mlp", "shared_experts", "experts", "head", "indexer"]
 EVERY_EXPERT = "*"  # in a name, for the routed experts' matrices as one stack
@@ -40,9 +41,11 @@ def side_by_side(pairs: Sequence[Pair | None], heights: Sequence[int]) -> Pair |
     present = [pair for pair in pairs if pair]
     if not present:
         return None
+    if len(pairs) == 1:
+        return present[0]
     a, blocks, before = torch.cat([pair.a for pair in present], -2), [], 0
     for pair, height in zip(pairs, heights, strict=True):
         b = pair.b if pair else a.new_zeros(*a.shape[:-2], height, 0)
-        blocks.append(F.pad(b, (before, a.shape[-2] - before - b.shape[-1])))
+        blocks.append(padded(b, before, a.shape[-2] - before - b.shape[-1]))
         before += b.shape[-1]
     return Pair(a, torch.cat(blocks, -2))

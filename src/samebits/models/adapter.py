@@ -35,6 +35,14 @@ def with_tensors(arranged: Factors | Tensor, tensors: Sequence[Tensor]) -> Facto
     return Factors(tensors[0], tensors[1] if tensors[1:] else None, arranged.first)
 
 
+def _backward(outputs: list[Tensor], upstream: list[Tensor]) -> None:
+    """Empties the lists. Each call hands over to autograd's thread, which takes longer than one module's work."""
+    if outputs:
+        torch.autograd.backward(outputs, upstream)
+    outputs.clear()
+    upstream.clear()
+
+
 class Adapter(nn.Module):
     """`weights` are views of one buffer for each part. A module in `alphas` changes by `alpha / rank * B @ A`.
 
@@ -73,7 +81,7 @@ class Adapter(nn.Module):
     def _by_op(self, modules: Sequence[Op]) -> Iterator[tuple[Op, list[str], list[str]]]:
         for op in modules:
             adapted = [name for name in op.targets() if name in self.alphas]
-            own = [name for name in op.own_weights() if name in self.weights]
+            own = [name for name in op.own_weights() if name in self.weights] if "indexer" in self.flat else []
             if adapted or own:
                 yield op, adapted, own
 
@@ -91,7 +99,7 @@ class Adapter(nn.Module):
         """What `Rack.publish` takes."""
         tensors, originals = {}, dict[str, Tensor]()
         for op, adapted, own in self._by_op(modules):
-            originals |= op.own_weights()
+            originals |= op.own_weights() if own else {}
             for key, each in self._arrange(op, adapted, own, self.weights).items():
                 precision = torch.float32 if isinstance(each, Tensor) else dtype
                 tensors[key] = with_tensors(each, [x.to(device, precision, copy=True) for x in tensors_of(each)])
@@ -118,12 +126,16 @@ class Adapter(nn.Module):
     def gradients(self, modules: Sequence[Op], found: Mapping[str, Sequence[Tensor]]) -> dict[str, Tensor]:
         """From the gradients of a version's tensors, those of the weights that they were arranged from."""
         leaves = {name: weight.detach().requires_grad_() for name, weight in self.weights.items()}
+        outputs, upstream = list[Tensor](), list[Tensor]()
         with torch.enable_grad():
             for op, adapted, own in self._by_op(modules):
-                arranged = self._arrange(op, adapted, own, leaves)
-                if keys := [key for key in arranged if key in found]:
-                    outputs = [tensor for key in keys for tensor in tensors_of(arranged[key])]
-                    torch.autograd.backward(outputs, [gradient for key in keys for gradient in found[key]])
+                for key, arranged in self._arrange(op, adapted, own, leaves).items():
+                    if key in found:
+                        outputs += tensors_of(arranged)
+                        upstream += found[key]
+                if sum(each.numel() for each in outputs) > PIECE:
+                    _backward(outputs, upstream)
+            _backward(outputs, upstream)
         return {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
 
 

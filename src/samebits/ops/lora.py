@@ -17,6 +17,11 @@ from samebits.ops.paging import SPAN, Spans, upload
 RANK_STEP = 16  # one tensor-core step
 
 
+def padded(x: Tensor, *sides: int) -> Tensor:
+    """`F.pad`, but no copy if there is nothing to add. A step lays out thousands of factors."""
+    return F.pad(x, sides) if any(sides) else x
+
+
 class Factors(NamedTuple):
     """Adds `x @ a.T @ b.T` to a product with a stack of matrices, from matrix `first` on. Any scale is part of `b`."""
 
@@ -27,7 +32,7 @@ class Factors(NamedTuple):
     @classmethod
     def padded(cls, a: Tensor, b: Tensor, first: int = 0) -> "Factors":
         spare = -a.shape[1] % RANK_STEP
-        return cls(F.pad(a, (0, 0, 0, spare)).contiguous(), F.pad(b, (0, spare)).contiguous(), first)
+        return cls(padded(a, 0, 0, 0, spare).contiguous(), padded(b, 0, spare).contiguous(), first)
 
     def entry(self) -> list[int]:
         """A row of `Lora.table`. Zeros stand for no factors."""
@@ -52,7 +57,8 @@ class Lora(NamedTuple):
     def of(cls, a: Tensor, b: Tensor, rows: int) -> "Lora":
         """The same `a [rank, K]` and `b [N, rank]` for all rows; for heads or experts, a stack of each."""
         require(a.ndim == b.ndim in (2, 3) and a.shape[-2] == b.shape[-1], "a and b must have one rank")
-        factors = Factors.padded(a.reshape(-1, *a.shape[-2:]), b.reshape(-1, *b.shape[-2:]))
+        a, b = (x.reshape(-1, *x.shape[-2:]).clone() for x in (a, b))  # a copy is aligned, as kernels assume
+        factors = Factors.padded(a, b)
         (table,) = upload([np.array([factors.entry()], np.int64)], a.device)
         return cls({0: factors}, table, factors.a.shape[1], torch.zeros(rows, dtype=torch.int32, device=a.device))
 

@@ -152,10 +152,10 @@ class Trainer:
         own = {part_of(name) for name, weight in weights.items() if name in found or weight.grad is not None}
         parts = set[Part]().union(*self.model.mesh.host.objects(own))
         flat = {part: torch.zeros_like(x) for part, x in self.adapter.flat.items() if part in parts}
-        for name, view in self._named(flat).items():
-            for gradient in found.get(name), weights[name].grad:
-                if gradient is not None:
-                    view += gradient
+        views = self._named(flat)
+        for source in found, {name: weight.grad for name, weight in weights.items() if weight.grad is not None}:
+            if source:
+                torch._foreach_add_([views[name] for name in source], list(source.values()))
         return flat
 
     def zero_grad(self) -> None:
