@@ -65,3 +65,15 @@ def test_hyper_connections_give_the_same_bits_as_the_row_count_crosses_multiples
         return ops.hyper_write(streams, *ops.hyper_read(streams, hyper, weight, 1e-6))
 
     assert_same_bits_in_any_batch(op, body.randn(200, 4, 1024), sizes=(1, 63, 64, 65, 127, 129))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("outputs", "depth", "dtype"), [(24, 1536, torch.float32), (4, 128, torch.float32), (200, 1536, torch.bfloat16)]
+)
+def test_narrow_products_keep_fp32s_accuracy_and_their_bits_in_every_tiling(outputs, depth, dtype):
+    from samebits.ops.kernels.routing import segment_logits
+
+    x, weight = torch.randn(1100, depth, device="cuda").bfloat16(), torch.randn(outputs, depth, device="cuda").to(dtype)
+    assert_near(segment_logits(x, weight).sum(1), x.double() @ weight.double().T, 5e-6)
+    assert_same_bits_in_any_batch(lambda rows: segment_logits(rows, weight), x, sizes=(16, 17, 1024))

@@ -1,4 +1,4 @@
-"""Hyper-connections. After the projection, one program takes a row through Sinkhorn, the mix and the norm."""
+"""Hyper-connections. After the projection, one program takes a row through the mix and the norm."""
 
 import torch
 import triton
@@ -27,7 +27,6 @@ def read(
         (rows,),
         *(streams, logits, aligned(hyper.base), aligned(hyper.scale), aligned(weight), x, target(into)),
         *(coefficients if len(hyper.fn) > n else None, eps, float(hyper.eps)),
-        ITERATIONS=hyper.iterations,
         SEGMENTS=logits.shape[1],
         ALL_SEGMENTS=power_of_2(logits.shape[1]),
         COUNT=len(hyper.fn),
@@ -36,6 +35,9 @@ def read(
         BLOCK=power_of_2(width),
         warps=min(8, max(1, power_of_2(width) // 1024)),
     )
+    if len(hyper.fn) > n:
+        sizes = {"ITERATIONS": hyper.iterations, "N": n, "ROWS": 32}
+        launch(_sinkhorn, (cdiv(rows, 32),), coefficients, rows, float(hyper.eps), **sizes, warps=1)
     return x, coefficients, logits
 
 
@@ -83,7 +85,6 @@ def _read(
     coefficients: tl.tensor,
     eps: tl.tensor,
     floor: tl.tensor,
-    ITERATIONS: tl.constexpr,
     SEGMENTS: tl.constexpr,
     ALL_SEGMENTS: tl.constexpr,
     COUNT: tl.constexpr,
@@ -113,14 +114,48 @@ def _read(
     if coefficients is not None:
         target, cells = coefficients + row * (N + N * N), tl.arange(0, N * N)
         tl.store(target + lanes, 2.0 * tl.sigmoid(writes * norm * tl.load(scale + 1) + tl.load(base + N + lanes)))
-        matrix = (remix * norm * tl.load(scale + 2) + tl.load(base + 2 * N + cells)).reshape(N, N)
-        matrix = tl.exp(matrix - tl.max(matrix, 1)[:, None])
-        matrix = matrix / tl.sum(matrix, 1)[:, None] + floor
-        matrix /= tl.sum(matrix, 0)[None, :] + floor
-        for _ in range(ITERATIONS - 1):
-            matrix /= tl.sum(matrix, 1)[:, None] + floor
-            matrix /= tl.sum(matrix, 0)[None, :] + floor
-        tl.store(target + N + cells, matrix.reshape(N * N))
+        tl.store(target + N + cells, remix * norm * tl.load(scale + 2) + tl.load(base + 2 * N + cells))
+
+
+@triton.jit
+def _normalized(matrix: tl.tuple, before: tl.tensor, after: tl.tensor, N: tl.constexpr) -> tl.tuple:
+    """Each row over its sum plus `before`, and then plus `after`. The result is transposed."""
+    inverses, out = (), ()
+    for i in tl.static_range(N):
+        total = matrix[i * N]
+        for j in tl.static_range(1, N):
+            total += matrix[i * N + j]
+        inverses += (1.0 / (total + before),)  # type: ignore[assignment]
+    for cell in tl.static_range(N * N):
+        out += (tl.fma(matrix[cell % N * N + cell // N], inverses[cell % N], after),)  # type: ignore[assignment]
+    return out
+
+
+@triton.jit(do_not_specialize=["M"])
+def _sinkhorn(
+    coefficients: tl.tensor,
+    M: tl.tensor,
+    floor: tl.tensor,
+    ITERATIONS: tl.constexpr,
+    N: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """From logits, in place. A thread has a whole matrix, as a tuple, so the long chain of sums needs no shuffles."""
+    begin()
+    rows = program(0) * ROWS + tl.arange(0, ROWS)
+    cells, matrix = coefficients + rows * (N + N * N) + N, ()
+    for i in tl.static_range(N):
+        logits, top = (), tl.full((ROWS,), -float("inf"), tl.float32)
+        for j in tl.static_range(N):
+            logits += (tl.load(cells + i * N + j, mask=rows < M, other=0.0),)  # type: ignore[assignment]
+            top = tl.maximum(top, logits[j])
+        for j in tl.static_range(N):
+            matrix += (tl.exp(logits[j] - top),)  # type: ignore[assignment]
+    matrix = _normalized(_normalized(matrix, 0.0, floor, N), floor, 0.0, N)
+    for _ in range(ITERATIONS - 1):
+        matrix = _normalized(_normalized(matrix, floor, 0.0, N), floor, 0.0, N)
+    for cell in tl.static_range(N * N):
+        tl.store(cells + cell, matrix[cell], mask=rows < M)
 
 
 @triton.jit

@@ -4,30 +4,41 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.target_info import is_hip
 
 from samebits.ops.kernels.cutoff import choose
 from samebits.ops.kernels.launch import aligned, begin, cdiv, half_precision, launch, power_of_2, program
+from samebits.ops.kernels.tiles import Tiles
 from samebits.ops.routing import Routing
 
 SEGMENT = 512
+
+
+def _choose_tiles(rows: int, weight: Tensor) -> Tiles:
+    """For a few rows, all of a segment's reads are in flight at once. An fp32 weight needs three accumulators."""
+    if rows <= 16:
+        return Tiles(16, 8, 128, 1, 5).fitted()
+    if rows <= 1024:
+        return Tiles(64, 32, 128, 4, 3).fitted()
+    return Tiles(128, 32 if weight.dtype == torch.float32 or len(weight) <= 32 else 128, 64, 4, 3).fitted()
 
 
 def segment_logits(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T` as fp32 `[rows, segments, outputs]`."""
     (rows, depth), experts = x.shape, len(weight)
     logits = x.new_empty(rows, cdiv(depth, SEGMENT), experts, dtype=torch.float32)
+    tiles = _choose_tiles(rows, weight)
     launch(
         _logits,
-        (cdiv(rows, 64) * cdiv(experts, 32), logits.shape[1]),
+        (cdiv(rows, tiles.m) * cdiv(experts, tiles.n), logits.shape[1]),
         *(half_precision(x), aligned(weight), logits, rows),
         EXPERTS=experts,
         K=depth,
         SEGMENT=SEGMENT,
-        BM=64,
-        BN=32,
-        BK=64,
-        stages=3,
+        BM=tiles.m,
+        BN=tiles.n,
+        BK=tiles.k,
+        warps=tiles.warps,
+        stages=tiles.stages,
     )
     return logits
 
@@ -79,13 +90,24 @@ def _logits(
     across, segment = tl.cdiv(EXPERTS, BN), tl.program_id(1)
     rows = program(0) // across * BM + tl.arange(0, BM)[:, None]
     experts = tl.program_id(0) % across * BN + tl.arange(0, BN)
+    # An fp32 weight is the sum of three pieces of the input's dtype, scaled up lest fp16 underflow. Each has its own
+    # chain along K, so no tiling changes a bit.
+    WIDE: tl.constexpr = w.dtype.element_ty == tl.float32
+    STEP: tl.constexpr = 1 << x.dtype.element_ty.fp_mantissa_width
     total = tl.zeros((BM, BN), tl.float32)
+    finer, finest = total, total
     for k in range(0, min(SEGMENT, K), BK):
         depth = segment * SEGMENT + k + tl.arange(0, BK)[None, :]
         a = tl.load(x + rows * K + depth, mask=(rows < M) & (depth < K), other=0.0)
         b = tl.load(w + experts[:, None] * K + depth, mask=(experts[:, None] < EXPERTS) & (depth < K), other=0.0)
-        # fp32 operands go through the tensor cores in pieces that keep fp32's accuracy.
-        total = tl.dot(a.to(b.dtype), b.T, total, input_precision="bf16x6" if is_hip() else "tf32x3")
+        total = tl.dot(a, b.to(a.dtype).T, total)
+        if WIDE:
+            b = (b - b.to(a.dtype)) * STEP
+            finer = tl.dot(a, b.to(a.dtype).T, finer)
+            b = (b - b.to(a.dtype)) * STEP
+            finest = tl.dot(a, b.to(a.dtype).T, finest)
+    if WIDE:  # Triton would fold a plain addition into a product that has a single step
+        total = tl.fma(tl.fma(finest, 1 / STEP, finer), 1 / STEP, total)
     target = logits + (rows * tl.num_programs(1) + segment) * EXPERTS + experts[None, :]
     tl.store(target, total, mask=(rows < M) & (experts[None, :] < EXPERTS))
 
