@@ -74,6 +74,8 @@ def attention() -> Iterator[Result]:
     for name, kind in KINDS.items():
         for label, shape in list(SHAPES.items())[kind == GLM :]:
             yield _attention(f"{name} backward, {label}", kind, shape)
+    for context in 13107, 131072:
+        yield _attention(f"dense MLA backward, 512 of {context:,}", GLM._replace(picks=None), (512, context, 1))
 
 
 def _loss(kind: Kind, heads: int, shape: tuple[int, int, int]) -> float:

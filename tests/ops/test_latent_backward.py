@@ -269,6 +269,14 @@ def test_real_widths_have_a_right_lightning_loss_under_any_cut(kind, heads, layo
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("kind", [REAL["v3"], {"window": 128}])
+def test_lists_that_several_programs_share_have_right_gradients_under_any_cut(kind):
+    case = Attention(GPU, [8400, 1, 257], 64, 512, span=512, **kind)
+    assert_right(case, {0: range(8188, 8196)}, 8e-3)
+    assert_any_cut_agrees(case)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("count", [None, 2048])
 def test_the_end_of_the_longest_sequence_has_right_gradients_under_any_cut(count, monkeypatch):
     case, end = Attention(GPU, [131072], 1, 512, 64, span=512), range(131072 - 1536, 131072)

@@ -1,5 +1,6 @@
 """The backward pass of token-sparse attention, a chunk of queries at a time."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -111,9 +112,23 @@ def attention(
     means = torch.empty_like(lse) if fused(queries) else row_products(d_out, out)
 
     def at_once(work: Work) -> None:
-        chunk, lists, factors, partials = work
-        operands = queries, *caches, *lists, factors, *gradients, partials, chunk.rows.start, out, lse, means, scale
-        launch(latent_backward_hopper.differentiate, (len(chunk.rows),), *operands, WINDOW=chunk.window, warps=8)
+        """Scratch holds few queries with long lists, so several programs share each. Scattered picks are not long."""
+        (chunk, lists, factors, partials), segment = work, latent_backward_hopper.SEGMENT.value
+        count = 1 if chunk.scattered else cdiv(factors.length, segment)
+        wholes = [None if x is None else x[chunk.rows.start : chunk.rows.stop] for x in gradients]
+        parts = [x if x is None or count == 1 else x.new_empty(count, *x.shape) for x in wholes]
+        launch(
+            latent_backward_hopper.differentiate,
+            (len(chunk.rows), count),
+            *(queries, *caches, *lists, factors, *parts, partials, chunk.rows.start, out, lse, means, scale),
+            WINDOW=chunk.window,
+            SEGMENTED=count > 1,
+            warps=8,
+        )
+        for whole, some in zip(wholes, parts, strict=True):
+            if whole is not None and some is not None and count > 1:
+                total = functools.reduce(Tensor.add_, some[1:], some[0].float())
+                whole.copy_(total.where(lists[1][:, None, None] > segment, some[0]))  # which keeps the sign of a zero
 
     def in_stages(work: Work) -> None:
         chunk, lists, factors, _ = work

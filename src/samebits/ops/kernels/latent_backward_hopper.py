@@ -14,6 +14,7 @@ from samebits.ops.kernels.latent_operands import Factors, Queries, shuffled
 from samebits.ops.kernels.launch import begin, program
 from samebits.ops.kernels.partials import LOG2_E
 
+SEGMENT = gl.constexpr(8192)  # places for one program, which writes its own part of the query's gradient
 HALF = gl.constexpr(32)  # a warp group's heads
 NARROW = gl.constexpr(gl.NVMMASharedLayout(64, 16))  # can be cut between the halves
 PAIR = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 64, 16]))
@@ -115,11 +116,15 @@ def differentiate(
     means: tl.tensor,
     scale: tl.tensor,
     WINDOW: tl.constexpr,
+    SEGMENTED: tl.constexpr,
 ) -> None:
     begin()
     DTYPE: gl.constexpr = dq.dtype.element_ty
     TAIL: gl.constexpr = queries.tail
-    local, row, count = program(0), low + program(0), gl.load(counts + program(0))
+    local, row, first, count, part = program(0), low + program(0), 0, gl.load(counts + program(0)), program(0)
+    if SEGMENTED:
+        first, part = gl.program_id(1) * SEGMENT, program(1) * gl.num_programs(0) + local
+        count = gl.minimum(count, first + SEGMENT)
     both = gl.allocate_shared_memory(DTYPE, [2 * TILE, WIDTH], SHARED)
     body = gl.allocate_shared_memory(DTYPE, [TILE, WIDTH], SHARED)
     d_scores = gl.allocate_shared_memory(DTYPE, [TILE, TILE], NARROW)
@@ -128,10 +133,10 @@ def differentiate(
     rope = gl.allocate_shared_memory(DTYPE, [TILE, TILE], NARROW) if TAIL else body
     copied = gl.arange(0, TILE, gl.SliceLayout(1, COPY))
     listed += local * factors.length
-    slots = gl.load(listed + copied, mask=copied < factors.length, other=-1)
+    slots = gl.load(listed + first + copied, mask=first + copied < factors.length, other=-1)
     if TAIL:
         copy_rows(rope, queries.q_rope + row * queries.rope_row_stride, copied, queries.rope_head_stride)
-    _gather((body, tail), cache, slots, TAIL)
+    _gather((body, tail), gl.where(first < WINDOW, cache, second), slots, TAIL)
     _read_query(queries, out, means, row, both)
     hopper.async_copy.commit_group()
     barrier()
@@ -141,7 +146,7 @@ def differentiate(
 
     # One loop for the places that get no partials, and one for those that do.
     for SCATTERED in gl.static_range(0 if WINDOW > 0 or partials is None else 1, 1 if partials is None else 2):
-        for index in range(WINDOW * SCATTERED, count if SCATTERED or partials is None else WINDOW, TILE):
+        for index in range(first + WINDOW * SCATTERED, count if SCATTERED or partials is None else WINDOW, TILE):
             used = gl.load(listed + index + places, mask=index + places < count, other=-1)[:, None] >= 0
             slots = gl.load(listed + index + TILE + copied, mask=index + TILE + copied < count, other=-1)
             hopper.async_copy.wait_group(0)
@@ -181,7 +186,7 @@ def differentiate(
     hopper.async_copy.wait_group(0)
     barrier()
     body.store(total.to(DTYPE))
-    _store_tile(dq + row * TILE * WIDTH, body, TILE)
+    _store_tile(dq + part * TILE * WIDTH, body, TILE)
     if TAIL:
         tail.store(rope_total.to(DTYPE))
-        _store_tile(dq_rope + row * TILE * TILE, tail, TILE)
+        _store_tile(dq_rope + part * TILE * TILE, tail, TILE)
