@@ -26,6 +26,7 @@ from benchmarks import (
     speculation,
     training,
     trellis,
+    wide,
 )
 from benchmarks.result import Result
 
@@ -54,6 +55,7 @@ GPU_GROUPS = {
     "speculation-crowded": speculation.crowded,
     **{f"train-{family}": partial(training.sliced, family) for family in training.SLICES},
     **{f"exactness-{family}": partial(exactness.sliced, family) for family in training.SLICES},
+    **{f"wide-{family}": partial(wide.sliced, family) for family in wide.MODELS},
 }
 GROUPS = {**GPU_GROUPS, "cpu": cpu.generation, "train-cpu": cpu.training, "speculation-cpu": speculation.cpu}
 
