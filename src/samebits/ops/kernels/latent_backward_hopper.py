@@ -9,10 +9,11 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia import hopper
 
-from samebits.ops.kernels.latent_hopper import COPY, OUT, SCORES, SHARED, TILE, WIDTH, barrier, copy_rows
+from samebits.ops.kernels.latent_hopper import OUT, SCORES, TILE, WIDTH
 from samebits.ops.kernels.latent_operands import Factors, Queries, shuffled
 from samebits.ops.kernels.launch import begin, program
 from samebits.ops.kernels.partials import LOG2_E
+from samebits.ops.kernels.warps import COPY, SHARED, barrier, copy_rows
 
 SEGMENT = gl.constexpr(8192)  # places for one program, which writes its own part of the query's gradient
 HALF = gl.constexpr(32)  # a warp group's heads

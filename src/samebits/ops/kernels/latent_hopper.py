@@ -12,27 +12,14 @@ from triton.experimental.gluon.language.nvidia import ampere, hopper
 from samebits.ops.kernels.formats import Stored, scale_values
 from samebits.ops.kernels.launch import begin, program
 from samebits.ops.kernels.partials import finish, weigh, with_sink
+from samebits.ops.kernels.warps import COPY, SHARED, barrier, copy_rows
 
 TILE = gl.constexpr(64)  # heads, keys, and channels in a piece of a row
 WIDTH = gl.constexpr(512)
-# These were renamed after Triton 3.6.
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-load_async = getattr(hopper.async_copy, "async_load", None) or hopper.async_copy.async_copy_global_to_shared
-
-SHARED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
-COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
 CODES = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [8, 1], [1, 0]))
 SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 32, 16]))  # a warp group takes half the keys
 MASS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [8, 1], [16, 8]))
 OUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 256, 16]))  # and half the channels
-
-
-@gluon.jit
-def copy_rows(target: gl.shared_memory_descriptor, source: tl.tensor, rows: tl.tensor, STRIDE: tl.constexpr) -> None:
-    """Start to gather rows. Those that are -1 become zeros."""
-    columns = gl.arange(0, target.shape[1], gl.SliceLayout(0, COPY))
-    pointers = (source + rows.to(gl.int64) * STRIDE)[:, None] + columns[None, :]
-    load_async(target, pointers, (rows >= 0)[:, None])
 
 
 @gluon.jit

@@ -7,7 +7,6 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from samebits.ops.kernels.formats import scale_values
-from samebits.ops.kernels.latent_hopper import barrier, load_async
 from samebits.ops.kernels.scaled import Scales, decoded, gcd, scales_at, widened
 from samebits.ops.kernels.tall_tiles import (
     HEIGHT,
@@ -23,6 +22,7 @@ from samebits.ops.kernels.tall_tiles import (
     phase,
     slot_of,
 )
+from samebits.ops.kernels.warps import barrier, load_async
 
 _load_bulk = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # renamed after Triton 3.6
 

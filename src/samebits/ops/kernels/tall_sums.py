@@ -9,11 +9,11 @@ from triton.experimental.gluon.language.nvidia import ampere, hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from samebits.ops.kernels.chains import settled
-from samebits.ops.kernels.latent_hopper import barrier
 from samebits.ops.kernels.product import NO_SLOT, STEP, factor_of, slots_of
 from samebits.ops.kernels.scaled import Scales, widened_scale
 from samebits.ops.kernels.tall_tiles import SLAB, SLABS, STAGES, WIDTH, Job, Ring, Tile, bands, locate, phase, slot_of
 from samebits.ops.kernels.tiles import Adapted
+from samebits.ops.kernels.warps import barrier
 
 LOW_RANK = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
 

@@ -11,11 +11,11 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia import hopper
 
-from samebits.ops.kernels.latent_hopper import COPY, SHARED, barrier, copy_rows
 from samebits.ops.kernels.launch import begin, chip, launch
 from samebits.ops.kernels.pairs import pairs_at
 from samebits.ops.kernels.trellis_decode import Codes, inner_values, words_of
 from samebits.ops.kernels.trellis_rows import ROUTES, part_of
+from samebits.ops.kernels.warps import COPY, SHARED, barrier, copy_rows
 
 WARPS = 8
 COLUMNS = gl.constexpr(128)
