@@ -72,3 +72,12 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
     engine, (a, b, c) = Engine(samebits.load("tiny-llama", device="cpu"), cache_tokens=176), random_prompts([65] * 3)
     hits = [engine.generate([prompt], SHORT)[0].cached_tokens for prompt in (a, b, a, c, b)]
     assert hits == [0, 0, 64, 0, 32]
+
+
+@pytest.mark.parametrize(("free", "taken"), [(70, 63), (16, 10), (8, 4)])
+def test_the_pool_leaves_room_for_a_step_beside_large_weights(free, taken, monkeypatch):
+    monkeypatch.setattr("samebits.engine.sizing._free_bytes", lambda device: free << 30)
+    sizing, tokens = Sizing([State(8, 128, torch.bfloat16)], 128, 256, 8192).choose(
+        None, 0.9, 2**20, torch.device("cuda")
+    )
+    assert sizing.bytes(tokens) / 2**30 == pytest.approx(taken, abs=0.01)

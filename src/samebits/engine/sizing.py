@@ -11,6 +11,8 @@ from samebits.layers.batch import SMALL_PAGE, State, Window
 from samebits.models.checks import check_count
 
 CPU_BYTES = 1 << 30
+# What the pool leaves for scratch and graphs, and for each row's activations: about twice what the slices take.
+HEADROOM_BYTES, ROW_BYTES = 2 << 30, 512 << 10
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,8 @@ class Sizing:
             raise ValueError(f"memory_share must be above 0 and at most 1, not {share!r}")
         wanted = None if wanted is None else check_count(wanted, "cache_tokens")
         free = _free_bytes(device)
-        sizing, tokens = self.within(CPU_BYTES if device.type == "cpu" else share * free, wanted, max_length)
+        budget = min(share * free, max(free / 2, free - HEADROOM_BYTES - self.rows * ROW_BYTES))
+        sizing, tokens = self.within(CPU_BYTES if device.type == "cpu" else budget, wanted, max_length)
         if not tokens:
             raise ValueError(f"the memory budget on {device} does not hold one page of the cache; raise memory_share")
         if (needed := sizing.bytes(tokens)) > free:
