@@ -8,7 +8,8 @@ FP8, MXFP4 = ops.Format("e4m3", 128), ops.Format("e2m1", 32, "e8m0")
 
 
 @pytest.mark.parametrize(("heads", "every", "layout"), [(3, 1, None), (32, 1, FP8), (16, 4, MXFP4), (16, 4, FP8)])
-def test_token_scores_match_float64(body, heads, every, layout):
+def test_token_scores_match_float64(monkeypatch, body, heads, every, layout):
+    monkeypatch.setattr("samebits.ops.tiles._SCORED_KEYS", 128)
     paged = Paged(body, [600, 1, 45])
     q, k, weights = body.randn(646, heads, 128), body.randn(646, 1, 128), torch.randn(646, heads, device=body.device)
     spans = {0: range(590, 600), 1: range(1), 2: range(2, 9)}

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -56,8 +57,19 @@ def test_draws_match_the_noise_and_the_filters_of_transformers(body, limits):
     logits = torch.randn(12, 9000) * 2
     logits[:, 5::11] = -torch.inf
     tokens, keys, positions = draws(body, logits, 0.8, limits)
-    noise = torch.stack([gumbel._noise(int(key), int(at), 9000) for key, at in zip(keys, positions, strict=True)])
+    noise = gumbel._noise(gumbel._words(keys.cpu(), positions.cpu(), 9000))
     assert tokens.tolist() == (allowed_probabilities(logits, 0.8, limits).log() + noise).argmax(1).tolist()
+
+
+def test_the_reference_skips_no_token_that_could_win():
+    """One token is likely, and the others, far behind, are together as likely."""
+    logits, keys, positions = torch.full((300, 3000), -8.0), torch.arange(300), torch.zeros(300, dtype=torch.int32)
+    logits[:, 0] = 0
+    tokens = ops.sample(logits, torch.ones(300), keys, positions)
+    assert tokens.tolist() == (logits + gumbel._noise(gumbel._words(keys, positions, 3000))).argmax(1).tolist()
+    assert 100 < tokens.count_nonzero() < 200
+    most, least = gumbel._noise(np.array([gumbel._LUCKY, 2**52 - 1], np.uint64)).tolist()
+    assert most - least < gumbel._BEHIND
 
 
 def test_greedy_matches_the_lowest_of_the_best_and_nan_stays_in_range(body):

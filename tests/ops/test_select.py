@@ -7,7 +7,8 @@ from tests.helpers import Paged, assert_near, assert_same_bits, defined, threads
 
 
 @pytest.mark.parametrize("local", [0, 2])
-def test_block_scores_match_float64(body, local):
+def test_block_scores_match_float64(monkeypatch, body, local):
+    monkeypatch.setattr("samebits.ops.tiles._SCORED_KEYS", 128)
     lengths, block = [150, 1, 45], 16
     paged = Paged(body, lengths)
     q, k = body.randn(196, 3, 32), body.randn(196, 1, 32)

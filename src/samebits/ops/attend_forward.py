@@ -1,6 +1,6 @@
 """The forward passes of dense, windowed and block-sparse attention. Each fills `lse` if it is given one."""
 
-from operator import itemgetter
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -59,11 +59,16 @@ def dense_forward(q: Tensor, k: Rows, v: Rows, paging: Paging, window: int | Non
     return out
 
 
+def _listed(slots: Tensor, plane: Tensor) -> Tensor:
+    """`[rows * heads, n, width]` for `slots [rows, heads, n]`. Indexing by two tensors would go value by value."""
+    heads = [own.index_select(0, some.flatten()) for own, some in zip(plane, slots.unbind(1), strict=True)]
+    return torch.stack([head.view(len(slots), slots.shape[2], -1) for head in heads], 1).flatten(0, 1)
+
+
 @with_kernel("block_sparse.attention")
 def block_sparse_forward(
     q: Tensor, k: Rows, v: Rows, picks: Tensor, paging: Paging, block: int, lse: Tensor | None
 ) -> Tensor:
-    heads = torch.arange(len(k))[:, None]
     out = torch.empty_like(q)
     step = max(1, _GATHERED_ELEMENTS // (len(k) * picks.shape[2] * block * q.shape[2]))
     for first in range(0, len(q), step):
@@ -72,7 +77,7 @@ def block_sparse_forward(
         visible = (keys >= 0) & (keys <= paging.positions[rows, None, None])
         slots = paging.slots(paging.sequences[rows, None, None], keys.where(visible, keys[:, :, :1]))
         queries = (q[rows].float() * q.shape[2] ** -0.5).reshape(-1, q.shape[1] // len(k), 1, q.shape[2])
-        keys, values = (take(cache, itemgetter((heads, slots))).flatten(0, 1) for cache in (k, v))
+        keys, values = (take(cache, partial(_listed, slots)) for cache in (k, v))
         mask = mask_of(visible).flatten(0, 1)[:, None, None]
         out[rows] = _attend(queries, keys, values, mask, lse if lse is None else lse[rows]).reshape(-1, *q.shape[1:])
     return out

@@ -78,11 +78,6 @@ class _BlockLoss(torch.autograd.Function):
         return dq, None if total is None else gradient_of(index_k, total, ctx.sums), None, None
 
 
-def _row_sums(x: Tensor) -> Tensor:
-    """A running sum has one order, whatever the number of rows and threads."""
-    return x.cumsum(-1)[..., -1]
-
-
 def _teacher(run: Run, q: Tensor, k: Rows, lse: Tensor) -> Tensor:
     """The sum over the group's heads, `[tokens, keys]`."""
     queries, lse = (x[run.rows].unflatten(1, (len(k), -1))[:, run.head].float() for x in (q, lse))
@@ -104,9 +99,10 @@ def _divergence(
         at = run.rows, run.head
         teacher, logits = _teacher(run, q, k, lse), _logits(run, wide[at], run.gather(index_k, 0))
         top = logits.amax(1, keepdim=True)
-        mass, norm = _row_sums(teacher)[:, None], top + _row_sums((logits - top).exp_())[:, None].log()
+        mass = fixed.running_total(teacher, 1)[:, None]
+        norm = top + fixed.running_total((logits - top).exp_(), 1)[:, None].log()
         teacher /= mass
-        losses[at] = _row_sums((teacher * (teacher.log() - (logits - norm))).masked_fill_(teacher == 0, 0))
+        losses[at] = fixed.running_total((teacher * (teacher.log() - (logits - norm))).masked_fill_(teacher == 0, 0), 1)
         norms[at] = torch.cat([mass.log(), norm], 1)
     return losses, norms
 

@@ -109,8 +109,13 @@ def _slots(keys: Keys, rows: Tensor | int, entries: Tensor) -> Tensor:
 
 
 def gather(keys: Keys, rows: Tensor, entries: Tensor) -> Tensor:
-    slots = _slots(keys, rows, entries.clamp(min=0))
-    return take(keys.cache, lambda plane: plane[0, slots]).masked_fill_(entries[..., None] < 0, 0)
+    """fp32 `[rows, places, width]`, with zeros in unused places."""
+    slots, used = _slots(keys, rows, entries.clamp(min=0)).flatten(), entries.flatten() >= 0
+    every = bool(used.all())
+    values = take(keys.cache, lambda plane: plane[0].index_select(0, slots if every else slots[used]))
+    if not every:
+        values = torch.cat([values.new_zeros(1, values.shape[1]), values]).index_select(0, used.cumsum(0).mul_(used))
+    return values.view(*entries.shape, -1)
 
 
 def widened(x: Tensor, rest: Tensor | None = None) -> Tensor:

@@ -21,6 +21,7 @@ __all__ = [
     "inverse_rms",
     "matmul",
     "matmul_each",
+    "running_total",
     "sigmoid",
     "total",
 ]
@@ -48,6 +49,11 @@ def total(x: Tensor, dim: int) -> Tensor:
             folded[0] += x[-1]
         x = folded
     return x[0]
+
+
+def running_total(x: Tensor, dim: int) -> Tensor:
+    """The sum along `dim`, first to last, whatever the other dimensions and the threads."""
+    return x.cumsum(dim).select(dim, -1)
 
 
 @functools.lru_cache(maxsize=256)

@@ -5,12 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from samebits.ops.backend import require, with_kernel
 
 # SplitMix64 (Steele, Lea and Flood, 2014), read at counter `position * 2^32 + token`.
 STRIDE, MIX_1, MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+# Noise is never under -3.61, and over 3.45 only for words under the first. With others, a token so far behind loses.
+_LUCKY, _BEHIND = 1 << 47, 7.25
+_BLOCK = 1 << 16  # logits at a time on CPU
 
 
 class Filters(NamedTuple):
@@ -36,12 +40,31 @@ def sample(
     return _sample(logits, temperature, keys, positions, filters)
 
 
-def _noise(key: int, position: int, tokens: int) -> Tensor:
-    z = (np.arange(tokens, dtype=np.uint64) + (position << 32)) * STRIDE + key % 2**64
-    z = (z ^ (z >> 30)) * MIX_1
-    z = (z ^ (z >> 27)) * MIX_2
-    uniform = torch.from_numpy((z >> 12).view(np.int64)).double().add_(0.5).mul_(2.0**-52)
+def _words(keys: Tensor, positions: Tensor, tokens: int) -> NDArray[np.uint64]:
+    """52 random bits for each row and token."""
+    firsts = (positions.numpy().astype(np.uint64) << 32) * STRIDE + keys.numpy().astype(np.uint64)
+    z = firsts[:, None] + np.arange(tokens, dtype=np.uint64) * STRIDE
+    for shift, factor in (30, MIX_1), (27, MIX_2):
+        z ^= z >> shift
+        z *= factor
+    z >>= 12
+    return z
+
+
+def _noise(words: NDArray[np.uint64]) -> Tensor:
+    uniform = torch.from_numpy(words.view(np.int64)).double().add_(0.5).mul_(2.0**-52)
     return (1 - uniform).log_().neg_().log_().neg_()
+
+
+def _draw(scores: Tensor, keys: Tensor, positions: Tensor) -> NDArray[np.intp]:
+    """The logarithms are taken only for tokens that can win."""
+    words, values = _words(keys, positions, scores.shape[1]), scores.numpy()
+    some = np.flatnonzero((words < _LUCKY) | ~(values < values.max(1, keepdims=True).astype(np.float64) - _BEHIND))
+    if 2 * len(some) > words.size:
+        return _noise(words).add_(scores).numpy().argmax(1)
+    totals = np.full(words.shape, -math.inf)
+    totals.put(some, _noise(words.take(some)).numpy() + values.take(some))
+    return totals.argmax(1)
 
 
 def _floor(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> float:
@@ -59,12 +82,13 @@ def _floor(logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: 
 
 @with_kernel("gumbel.sample")
 def _sample(logits: Tensor, temperature: Tensor, keys: Tensor, positions: Tensor, filters: Filters | None) -> Tensor:
-    tokens = torch.empty(len(logits), dtype=torch.int32)
-    for row, (scores, heat) in enumerate(zip(logits, temperature.tolist(), strict=True)):
-        if heat > 0:
-            if filters is not None:
-                floor = _floor(scores, heat, *(values.tolist()[row] for values in filters))
-                scores = scores.masked_fill(scores < floor, -math.inf)
-            scores = scores / heat + _noise(int(keys[row]), int(positions[row]), len(scores))
-        tokens[row] = int(scores.detach().numpy().argmax())
+    tokens, step = torch.empty(len(logits), dtype=torch.int32), max(1, _BLOCK // logits.shape[1])
+    logits, heats, limits = logits.detach(), temperature.tolist(), [each.tolist() for each in filters or ()]
+    for row in (row for row, heat in enumerate(heats) if not heat > 0):
+        tokens[row] = int(logits[row].numpy().argmax())
+    for rows in (temperature > 0).nonzero()[:, 0].split(step):
+        scores = logits.index_select(0, rows)
+        for own, row in zip(scores, rows.tolist(), strict=True) if limits else ():
+            own.masked_fill_(own < _floor(own, heats[row], *(each[row] for each in limits)), -math.inf)
+        tokens[rows] = torch.from_numpy(_draw(scores.div_(temperature[rows, None]), keys[rows], positions[rows])).int()
     return tokens

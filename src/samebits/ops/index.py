@@ -9,7 +9,7 @@ from samebits.ops import fixed
 from samebits.ops.backend import require, with_kernel
 from samebits.ops.formats import Format, Rows, unpack
 from samebits.ops.paging import Paging
-from samebits.ops.tiles import query_tiles
+from samebits.ops.tiles import index_products, query_tiles
 
 
 def block_scores(q: Rows, k: Rows, paging: Paging, block: int, local: int) -> tuple[Tensor, Tensor]:
@@ -38,8 +38,10 @@ def _block_scores(positions: Tensor, q: Rows, k: Rows, paging: Paging, block: in
     wide = unpack(q, torch.float32)
     scores = torch.empty(len(q), heads, blocks, dtype=torch.float32)
     for tiles in query_tiles(paging, heads, math.lcm(block, fixed.COLUMNS), None):
-        products = fixed.bmm(wide[tiles.rows].flatten(1, 2), tiles.gather(k)[0]).unflatten(1, (-1, heads))
-        best = products.where(tiles.visible()[:, :, None], -math.inf).unflatten(3, (-1, block)).amax(4)[..., :blocks]
-        scores[tiles.rows, :, : best.shape[3]] = best
+        for first, products in index_products(wide[tiles.rows], tiles.gather(k)[0], tiles.step):
+            if first + products.shape[3] == len(tiles.keys):
+                products[..., -tiles.step :].masked_fill_(~tiles.visible(-tiles.step)[:, :, None], -math.inf)
+            best = products.unflatten(3, (-1, block)).amax(4)[..., : blocks - first // block]
+            scores.narrow(2, first // block, best.shape[3])[tiles.rows] = best
     lengths = positions // block + 1
     return scores.masked_fill_(torch.arange(blocks) >= lengths[:, None, None] - local, math.inf), lengths

@@ -10,7 +10,7 @@ from samebits.ops.backend import require, runs_kernels, with_kernel
 from samebits.ops.formats import Rows, planes, unpack
 from samebits.ops.paging import Paging
 from samebits.ops.select import topk
-from samebits.ops.tiles import query_tiles
+from samebits.ops.tiles import index_products, query_tiles
 
 
 def token_scores(
@@ -52,8 +52,8 @@ def _token_scores(weights: Tensor, q: Rows, k: Rows, paging: Paging, every: int,
     queries, weights = unpack(q, torch.float32)[rows.start : rows.stop], weights[rows.start : rows.stop]
     scores = torch.empty(len(rows), max(1, paging.longest // every), dtype=torch.float32)
     for tiles in query_tiles(paging, heads, fixed.COLUMNS * every, None):
-        products = fixed.bmm(queries[tiles.rows].flatten(1, 2), tiles.gather(k, every, torch.float32)[0])
-        terms = products.unflatten(1, (-1, heads)).relu_().mul_(weights[tiles.rows][..., None])
-        total = sum(terms.unbind(2), torch.zeros(()))[..., : scores.shape[1]]
-        scores[tiles.rows, : total.shape[2]] = total
+        keys, factors = tiles.gather(k, every, torch.float32)[0], weights[tiles.rows][..., None]
+        for first, products in index_products(queries[tiles.rows], keys, fixed.COLUMNS):
+            total = fixed.total(products.relu_().mul_(factors), 2)[..., : scores.shape[1] - first]
+            scores.narrow(1, first, total.shape[2])[tiles.rows] = total
     return scores, (paging.positions + 1) // every

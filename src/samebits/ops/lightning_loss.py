@@ -81,13 +81,9 @@ class _Loss(torch.autograd.Function):
         return None, None, d_weights, dq, None if total is None else gradient_of(keys.cache, total, keys.sums)
 
 
-def _in_order(x: Tensor, dim: int) -> Tensor:
-    return x.cumsum(dim).select(dim, -1)
-
-
 def _log_sum(x: Tensor, dim: int) -> Tensor:
     top = x.amax(dim, keepdim=True)
-    return top.squeeze(dim) + _in_order((x - top).exp(), dim).log()
+    return top.squeeze(dim) + fixed.running_total((x - top).exp(), dim).log()
 
 
 def _queries(student: Student, rows: Tensor) -> Tensor:
@@ -102,7 +98,7 @@ def _compare(weights: Tensor, student: Student, teacher: Teacher, listed: Listed
     taught = fixed.bmm(queries, values) * teacher.scale - teacher.lse[rows, :, None]
     index_values = gather(student.keys, rows, entries)
     products = fixed.bmm(_queries(student, rows), index_values)
-    learnt = _in_order(products.relu() * weights[rows, :, None], 1) * student.scale
+    learnt = fixed.running_total(products.relu() * weights[rows, :, None], 1) * student.scale
     logits = torch.stack([_log_sum(taught, 1), learnt], 1).where(used, -math.inf)
     return logits - _log_sum(logits, 2)[..., None], products, index_values
 
@@ -113,7 +109,7 @@ def _loss(weights: Tensor, student: Student, teacher: Teacher) -> tuple[Tensor, 
     loss = weights.new_empty(len(weights))
     for listed in lists([teacher.keys], range(len(weights))):
         taught, learnt = _compare(weights, student, teacher, listed)[0].unbind(1)
-        loss[listed.rows] = _in_order((taught.exp() * (taught - learnt)).where(listed.used[:, 0], 0), 1)
+        loss[listed.rows] = fixed.running_total((taught.exp() * (taught - learnt)).where(listed.used[:, 0], 0), 1)
     return loss, None
 
 
@@ -132,7 +128,7 @@ def _backward(
             d_products = ((learnt - taught) * (d_loss[rows, None, None] * student.scale)).where(products > 0, 0)
             pulls, queries = product(d_products, values), _queries(student, rows)
             factors = weights[rows, :, None]
-            d_weights[rows] = _in_order(pulls * queries, 2)
+            d_weights[rows] = fixed.running_total(pulls * queries, 2)
             dq[rows] = (pulls * factors).to(dq.dtype)
             if total is not None:
                 term.add(listed.entries[0], product(d_products.mT, queries * factors))

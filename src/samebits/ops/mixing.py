@@ -30,8 +30,7 @@ def kinds(hyper: Hyper, n: int) -> list[int]:
 
 
 def _total(x: Tensor, dim: int) -> Tensor:
-    """A running sum has one order, whatever the other dimensions."""
-    return x.cumsum(dim).narrow(dim, -1, 1)
+    return fixed.running_total(x, dim).unsqueeze(dim)
 
 
 def _scales(hyper: Hyper, n: int) -> Tensor:

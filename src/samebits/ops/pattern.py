@@ -52,14 +52,13 @@ class Run(NamedTuple):
 
 
 def runs(paging: Paging, pattern: Pattern, heads: int) -> Iterator[Run]:
-    window, picks, block = pattern
+    _, picks, block = pattern  # the loss has no window
     for span in paging.spans.rows:
         aligned = span.start - int(paging.positions[span.start]) % _RUN
         for first, stop in pairwise([span.start, *range(aligned + _RUN, span.stop, _RUN), span.stop]):
             positions = paging.positions[first:stop, None]
-            base = int(positions[0]) // _RUN * _RUN
-            keys = torch.arange(0 if window is None else max(0, base - window + 1) // _RUN * _RUN, base + _RUN)
-            near = (keys <= positions) & (keys > positions - (window or base + _RUN))
+            keys = torch.arange(int(positions[0]) // _RUN * _RUN + _RUN)
+            near = keys <= positions
             for head in range(heads):
                 visible = near if picks is None else near & picked(picks[first:stop, head], keys // block)
                 seen = visible.any(0)

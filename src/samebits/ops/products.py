@@ -14,21 +14,20 @@ Product = Callable[[Tensor, Tensor], Tensor]
 
 COLUMNS = 64  # libraries have other code for products with fewer outputs
 _TILE_COLUMNS = 1024
-_MANY_ROWS, _MOST_ROWS = 512, 1024  # a call takes up to the first, or else just the second
+_MOST_ROWS = 1024  # in a call, which bounds the trials
 _FEW_ROWS = 256  # with more, a packed weight is no faster
 # On AMD's processors oneDNN's fp32 product is twice as fast as MKL's, but a call costs more.
 _DEEP = 512  # from this depth on, it defines the bits
 _MUCH_WORK = 1 << 21  # and from this many terms on, it is tried
-_TRIAL_ROWS, _TRIAL_WORK = 128, 1 << 22  # from here on a trial costs no more than the tiles, and does not wait
+# From these sizes on, a trial costs no more than the tiles, and does not wait.
+_TRIAL_ROWS, _TRIAL_WORK, _TRIAL_MATRICES = 128, 1 << 22, 32
 
 
 def plain_matmul(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T` for operands of one dtype, with the bits of `tiled_matmul`."""
     (rows, depth), outputs = x.shape, weight.shape[0]
-    if rows > _MANY_ROWS and rows != _MOST_ROWS:
-        return torch.cat(
-            [plain_matmul(some, weight) for some in x.split(_MOST_ROWS if rows > _MOST_ROWS else _MANY_ROWS)]
-        )
+    if rows > _MOST_ROWS:
+        return torch.cat([plain_matmul(some, weight) for some in x.split(_MOST_ROWS)])
     by_rows = _by_rows(weight) if rows else None
     find = _prompt if rows >= _TRIAL_ROWS and rows * outputs * depth >= _TRIAL_WORK else _patient
     shortcut = None if by_rows is None else find(_least(rows), outputs, depth, x.dtype, by_rows)
@@ -51,8 +50,9 @@ def bmm(x: Tensor, weights: Tensor) -> Tensor:
         return plain_matmul(x[0], weights[0])[None]
     if rows * outputs * depth >= 2 * _MUCH_WORK and x.dtype in onednn.DTYPES:
         return torch.stack(list(map(plain_matmul, x, weights)))
-    by_rows, count = _by_rows(weights), min(count, 2 * torch.get_num_threads() + 1)
-    shortcut = None if by_rows is None else _batched_shortcut(count, _least(rows), outputs, depth, x.dtype, by_rows)
+    by_rows, find = _by_rows(weights), _prompt_batched if count >= _TRIAL_MATRICES else _patient_batched
+    count = min(count, 2 * torch.get_num_threads() + 1)
+    shortcut = None if by_rows is None else find(count, _least(rows), outputs, depth, x.dtype, by_rows)
     return _at_once(*shortcut, x, weights) if shortcut else torch.stack(list(map(plain_matmul, x, weights)))
 
 
@@ -120,16 +120,12 @@ def _shortcut(least: int, outputs: int, depth: int, dtype: torch.dtype, by_rows:
     return _first([onednn.linear, _library] if much else [_library], least, outputs, depth, dtype, by_rows)
 
 
-_patient, _prompt = shortcuts.tried(_shortcut), shortcuts.tried(_shortcut, patience=0)
-
-
 @shortcuts.tried
 def _packed_shortcut(least: int, outputs: int, depth: int, dtype: torch.dtype, step: int) -> _Shortcut | None:
     calls = [lambda x, weight: onednn.linear(x, onednn.pack(weight))]
     return _first(calls, least, outputs, depth, dtype, True, step=step)
 
 
-@shortcuts.tried
 def _batched_shortcut(
     count: int, least: int, outputs: int, depth: int, dtype: torch.dtype, by_rows: bool
 ) -> _Shortcut | None:
@@ -139,6 +135,10 @@ def _batched_shortcut(
 
     found = _first([call], least, outputs, depth, dtype, by_rows, matrices=count)
     return found and found._replace(call=_batched)
+
+
+_patient, _prompt = shortcuts.tried(_shortcut), shortcuts.tried(_shortcut, patience=0)
+_patient_batched, _prompt_batched = shortcuts.tried(_batched_shortcut), shortcuts.tried(_batched_shortcut, patience=0)
 
 
 def _batched(x: Tensor, weights: Tensor) -> Tensor:

@@ -58,7 +58,8 @@ def agree(
     for _ in range(_ROUNDS):
         operands = tuple(draw(random))
         wanted, got = (call(*operands).flatten() for call in (fixed, fast))
-        if not np.array_equal(wanted.view(torch.uint8).numpy(), got.view(torch.uint8).numpy()):
+        bits = torch.int32 if wanted.itemsize == 4 else torch.int16
+        if not np.array_equal(wanted.view(bits).numpy(), got.view(bits).numpy()):
             return False
         if len(wanted) >= _ENOUGH:
             break
@@ -86,6 +87,8 @@ def cancelling(
     x[:, left], some[:, left] = -x[:, right], some[:, right]
     some[-1] *= torch.finfo(dtype).tiny  # some instructions take subnormal values for zero
     x = x.to(dtype).index_select(0, torch.arange(rows) % _DISTINCT_INPUTS)
-    some, picks = some.to(dtype), torch.arange(outputs) % (_DISTINCT_OUTPUTS - 1)
-    picks[0] = _DISTINCT_OUTPUTS - 1  # just once, as others are very slow on them
-    return x, some.index_select(0, picks) if by_rows else some.T.contiguous().index_select(1, picks).T
+    usual, rare = some.to(dtype).split(_DISTINCT_OUTPUTS - 1)
+    copies = -(-outputs // len(usual))
+    weight = usual.repeat(copies, 1)[:outputs] if by_rows else usual.T.repeat(1, copies)[:, :outputs].contiguous().T
+    weight[:1] = rare  # just once, as some instructions are very slow on subnormal values
+    return x, weight

@@ -2,16 +2,19 @@
 
 import functools
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
+from samebits.ops import fixed
 from samebits.ops.formats import Rows, take
 from samebits.ops.paging import Paging
 
 _GATHERED_KEYS = 1 << 11
+_SCORED_KEYS = 1 << 10
 _TILE_QUERIES = 512
 _QUERIES_AS_LARGE_AS_A_KEY = 64  # by their scores
 
@@ -77,3 +80,14 @@ def query_tiles(paging: Paging, group: int, step: int, window: int | None) -> li
             slots = paging.slots(paging.sequences[first], read)
             found.append(QueryTiles(rows, keys, slots, paging.positions[rows, None], window, step))
     return found
+
+
+def index_products(queries: Tensor, keys: Tensor, step: int) -> Iterator[tuple[int, Tensor]]:
+    """`bmm` of `queries [tiles, tokens, heads, width]` by a multiple of `step` keys at a time, and the first of each.
+
+    Its results, `[tiles, tokens, heads, keys]`, then stay in the processor's cache, and few shapes need a trial.
+    """
+    size = max(1, _SCORED_KEYS // step) * step
+    for first in range(0, keys.shape[1], size):
+        products = fixed.bmm(queries.flatten(1, 2), keys[:, first : first + size].contiguous())
+        yield first, products.unflatten(1, queries.shape[1:3])
