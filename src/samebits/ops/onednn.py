@@ -1,5 +1,6 @@
 """oneDNN's product on x86, and copies of weights in its own layout, which a decode step reads in half the time."""
 
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -28,8 +29,15 @@ _sizes: dict[tuple[Any, ...], int] = {}
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """`weight` may be packed."""
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
+    """`weight` may be packed. In fp32 it adds zero as MKL does, which turns a sum that underflows to -0 into 0."""
+    bias = _zeros(weight.shape[0]) if x.dtype == torch.float32 else None
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+@functools.lru_cache(maxsize=256)
+@torch.inference_mode(False)
+def _zeros(count: int) -> Tensor:
+    return torch.zeros(count, dtype=torch.float32, device="cpu")
 
 
 def pack(weight: Tensor) -> Tensor:

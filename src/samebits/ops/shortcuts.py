@@ -91,4 +91,5 @@ def cancelling(
     copies = -(-outputs // len(usual))
     weight = usual.repeat(copies, 1)[:outputs] if by_rows else usual.T.repeat(1, copies)[:, :outputs].contiguous().T
     weight[:1] = rare  # just once, as some instructions are very slow on subnormal values
+    weight[1:2], weight[1:2, -1] = 0, -torch.finfo(dtype).tiny * torch.finfo(dtype).eps  # may underflow to -0
     return x, weight
