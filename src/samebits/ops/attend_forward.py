@@ -1,5 +1,6 @@
 """The forward passes of dense, windowed and block-sparse attention. Each fills `lse` if it is given one."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -9,7 +10,7 @@ from samebits.ops import fixed
 from samebits.ops.backend import with_kernel
 from samebits.ops.formats import Rows, take
 from samebits.ops.paging import Paging
-from samebits.ops.tiles import mask_of, query_tiles
+from samebits.ops.tiles import QueryTiles, mask_of, query_tiles
 
 _KEY_STEP = 64
 _GATHERED_ELEMENTS = 1 << 20
@@ -42,15 +43,26 @@ def _by_token(x: Tensor, heads: int) -> Tensor:
     return x.view(heads, -1, group, tokens, n).permute(1, 3, 0, 2, 4).reshape(-1, heads * group, n)
 
 
+def _gathered(found: list[QueryTiles], k: Rows, v: Rows) -> Iterator[tuple[QueryTiles, Tensor, Tensor]]:
+    """With their keys and values. In a prefill, those are the first of the next tile's, and are not read again."""
+    held = torch.empty(0, 0)
+    for tiles in reversed(found):
+        (count, length), tokens = tiles.slots.shape, tiles.rows.shape[1]
+        if count > 1 or tokens == 1 or not torch.equal(tiles.slots, held[:, :length]):
+            held, keys, values = tiles.slots, tiles.gather(k).flatten(0, 1), tiles.gather(v).flatten(0, 1)
+            yield tiles, keys, values
+        else:
+            yield tiles, keys[:, :length], values[:, :length]
+
+
 @with_kernel("dense.attention")
 def dense_forward(q: Tensor, k: Rows, v: Rows, paging: Paging, window: int | None, lse: Tensor | None) -> Tensor:
     heads, width = k.shape[::2]
     out = q.new_empty(q.shape)
-    for tiles in query_tiles(paging, q.shape[1] // heads, _KEY_STEP, window):
+    for tiles, keys, values in _gathered(query_tiles(paging, q.shape[1] // heads, _KEY_STEP, window), k, v):
         (count, tokens), rows = tiles.rows.shape, tiles.rows.flatten()
         queries = q.index_select(0, rows).float().mul_(width**-0.5).view(count, tokens, heads, -1, width)
         queries = queries.permute(2, 0, 3, 1, 4).flatten(0, 1)
-        keys, values = (tiles.gather(cache).flatten(0, 1) for cache in (k, v))
         log_sums = None if lse is None else queries.new_empty(queries.shape[:3])
         mixed = _attend_in_blocks(queries, keys, values, tiles.mask(heads), log_sums)
         out.index_copy_(0, rows, _by_token(mixed.to(q.dtype), heads))

@@ -44,8 +44,9 @@ class QueryTiles:
     def mask(self, heads: int) -> Tensor:
         """`[heads * tiles, 1, tokens, n]`, to add to the scores of the last `n` keys. All rows see those before."""
         if (mask := self._masks.get(heads)) is None:
-            mask = mask_of(self.visible(0 if self.window else -self.step)).repeat(heads, 1, 1)[:, None]
-            if self.rows.shape[1] == 1:  # a decode step's is small, and serves every layer
+            mask = mask_of(self.visible(0 if self.window else -self.step))[:, None]
+            mask = mask.expand(heads, -1, -1, -1) if len(mask) == 1 else mask.repeat(heads, 1, 1, 1)
+            if self.rows.shape[1] == 1 or (not self.window and len(self.rows) == 1):  # small, and serves every layer
                 self._masks[heads] = mask
         return mask
 
