@@ -9,6 +9,8 @@ from torch import Tensor
 from samebits.ops.backend import require, with_kernel
 from samebits.ops.formats import FP4_MAX, FP8_MAX, Format, decode, decode_scales, pack, planes, unpack
 
+_DECODED = 1 << 20  # weights that stay in a CPU's cache
+
 
 class Blocks(NamedTuple):
     """A value is its code times its block's scale, in fp32. The last blocks of a matrix may be cut short.
@@ -43,6 +45,10 @@ def dequantize(codes: Tensor, scales: Tensor, blocks: Blocks, dtype: torch.dtype
 
 @with_kernel("scaled.dequantize")
 def _dequantize(codes: Tensor, scales: Tensor, blocks: Blocks, dtype: torch.dtype) -> Tensor:
+    step = max(1, _DECODED // max(1, blocks.rows * blocks.per_byte * codes.shape[1]))
+    if step < len(scales):
+        pieces = zip(codes.split(step * blocks.rows), scales.split(step), strict=True)
+        return torch.cat([_dequantize(*piece, blocks, dtype) for piece in pieces])
     values = decode(codes, blocks.codes)
     rows, columns = values.shape
     values = F.pad(values, (0, -columns % blocks.columns)) if columns % blocks.columns else values

@@ -36,6 +36,15 @@ def states(codes: Tensor) -> Tensor:
     windows = torch.cat([halves[:, :, -1:].roll(8, -1), halves[:, :, :-1]], 2) << 16 | halves
     ends = torch.arange(1, 33, dtype=torch.int32, device=codes.device) * words // 2
     found = windows.index_select(2, (ends - 1) // 16) >> (-ends % 16)[:, None] & 0xFFFF
+    if not found.is_cpu:
+        return _as_matrix(found)
+    order = _as_matrix(torch.arange(16 * BLOCK).view(1, 1, -1)).flatten()
+    found = found.view(torch.float32).view(height * depth, -1).index_select(1, order)  # a tenth of a permutation's time
+    return found.view(torch.int32).view(height, depth, 16, BLOCK).transpose(1, 2).reshape(height * 16, -1)
+
+
+def _as_matrix(found: Tensor) -> Tensor:
+    height, depth = found.shape[:2]
     # The axes after `depth`: a strip's positions (4, 2, 2, 2), a ring's strips (8), and the tiles along K (4, 2).
     found = found.view(height, depth, 4, 2, 2, 2, 8, 4, 2).permute(0, 3, 6, 1, 8, 7, 4, 2, 5)
     return found.reshape(height * 16, depth * BLOCK)
