@@ -28,6 +28,10 @@ class Speculation:
         each = 1 + (self.drafter.length if self.drafter else 0)
         return min(self._batch_rows, max(requests, min(requests * each, _MOST_ROWS)))
 
+    def expects(self, request: Request) -> bool:
+        """Whether the request is likely to verify a draft in its next step: it does now, or has had no chance yet."""
+        return self.drafter is not None and bool(not request.logprobs or (request.draft and request.verified))
+
     def step(self, passed: Passed, before: Sequence[int]) -> None:
         """Judge the drafts of requests that had `before` tokens, and make the next."""
         if self.drafter is None:

@@ -135,7 +135,7 @@ class Worker:
 
     def _meanwhile(self, requests: Sequence[Request], drawn: Tensor) -> None:
         """Launch the next step now, if it will have one row for each of these requests and no other."""
-        steady = requests == self.scheduler.running and not any(each.draft and each.verified for each in requests)
+        steady = requests == self.scheduler.running and not any(map(self.speculation.expects, requests))
         if self._looks_ahead and self.forward.graphs.used and steady and not self.scheduler.may_admit:
             self._ahead = Ahead.launch(self.forward, self.network, requests, drawn)
         if self._asynchronous:
