@@ -15,7 +15,7 @@ def copies(bytes_read: float) -> int:
     return min(64, int(COLD_BYTES // bytes_read) + 1)
 
 
-def gpu_seconds(run: Callable[..., Any], inputs: Sequence[Sequence[Any]], repeats: int = 7) -> float:
+def gpu_seconds(run: Callable[..., Any], inputs: Sequence[Sequence[Any]], repeats: int = 5) -> float:
     """The median time of `run(*each)`, from replays of one CUDA graph that goes through all the inputs."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 
@@ -37,8 +37,11 @@ def gpu_seconds(run: Callable[..., Any], inputs: Sequence[Sequence[Any]], repeat
             run(*each)
         graph.capture_end()
     time.sleep(0.1)  # so that one measurement's heat does not lower the next one's clock
-    graph.replay()
-    return statistics.median(elapsed(graph.replay) for _ in range(repeats)) / (rounds * len(inputs))
+    times = []
+    for _ in range(repeats):
+        graph.replay()  # the GPU is then busy while the timed replay is launched
+        times.append(elapsed(graph.replay))
+    return statistics.median(times) / (rounds * len(inputs))
 
 
 def wall_seconds(run: Callable[[], Any], repeats: int = 5) -> float:

@@ -1,6 +1,5 @@
 """LoRA training on the slices, beside transformers."""
 
-import timeit
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -48,8 +47,7 @@ def sliced(family: str) -> Iterator[Result]:
     for count, length in (1, 4096), (64, 127), (1, 32768), (1, 131072):
         torch.cuda.reset_peak_memory_stats()
         step = partial(_pass, trainer, examples(count, length), True)
-        # The longest is timed once: the one before it has compiled its kernels.
-        ours = timeit.timeit(step, number=1) if length == 131072 else wall_seconds(step, 1 if length > 4096 else 3)
+        ours = wall_seconds(step, 1 if length > 4096 else 3)
         yield Result(f"{name}, step, {count} x {length:,}, {torch.cuda.max_memory_allocated() / 2**30:.0f} GiB", ours)
     for what, targets, loss in [("routed experts", ("experts",), None), ("indexer loss", (), samebits.IndexerLoss())]:
         model.unload_adapter()
