@@ -57,7 +57,15 @@ GPU_GROUPS = {
     **{f"exactness-{family}": partial(exactness.sliced, family) for family in training.SLICES},
     **{f"wide-{family}": partial(wide.sliced, family) for family in wide.MODELS},
 }
-GROUPS = {**GPU_GROUPS, "cpu": cpu.generation, "train-cpu": cpu.training, "speculation-cpu": speculation.cpu}
+GROUPS = {
+    **GPU_GROUPS,
+    "cpu": cpu.generation,
+    "untuned-cpu": cpu.untuned,
+    "formats-cpu": cpu.formats,
+    "sparse-cpu": cpu.sparse,
+    "train-cpu": cpu.training,
+    "speculation-cpu": speculation.cpu,
+}
 
 
 def _time(seconds: float | None) -> str:

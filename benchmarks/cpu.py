@@ -1,30 +1,67 @@
-"""SmolLM2-135M on CPU, beside transformers and PEFT."""
+"""SmolLM2-135M and the tiny sparse models on CPU, beside transformers and PEFT."""
 
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 import samebits
 from benchmarks.models import generate_ours, generate_theirs
 from benchmarks.result import Result
 from benchmarks.timing import wall_seconds
 from samebits.check.oracle import load_oracle, oracle_scores
+from samebits.checkpoint.conversion import convert
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def _sizes(label: str, engine: samebits.Engine, oracle: Any, sizes: Sequence[tuple[int, int, int]]) -> Iterator[Result]:
+    for batch, length, tokens in sizes:
+        prompts = torch.randint(engine.model.vocab_size, (batch, length))
+        ours = wall_seconds(partial(generate_ours, engine, prompts, tokens), 3)
+        peers = {"transformers": wall_seconds(partial(generate_theirs, oracle, prompts, tokens), 3)} if oracle else {}
+        yield Result(f"{label} on CPU, {batch:,} x ({length:,} + {tokens})", ours, peers=peers)
+
+
+def _beside(source: str, **options: Any) -> tuple[samebits.Engine, Any]:
+    model = samebits.load(source, device="cpu", **options)
+    return samebits.Engine(model, prefix_cache=False), load_oracle(source, model, model.dtype)
+
+
 def generation() -> Iterator[Result]:
-    model = samebits.load(SMALL, device="cpu")
-    engine, oracle = samebits.Engine(model, prefix_cache=False), load_oracle(SMALL, model, model.dtype)
-    for batch, length, tokens in [(8, 40, 64), (1, 40, 64), (1, 2048, 1)]:
-        prompts = torch.randint(model.vocab_size, (batch, length))
-        ours, theirs = (
-            wall_seconds(partial(run, prompts, tokens), 3)
-            for run in (partial(generate_ours, engine), partial(generate_theirs, oracle))
-        )
-        yield Result(f"SmolLM2-135M on CPU, {batch} x ({length:,} + {tokens})", ours, peers={"transformers": theirs})
+    yield from _sizes("SmolLM2-135M", *_beside(SMALL), [(8, 40, 64), (1, 40, 64), (1, 2048, 1)])
+
+
+def untuned() -> Iterator[Result]:
+    """An odd batch, many short prompts, and mixed lengths, which transformers pads."""
+    engine, oracle = _beside(SMALL)
+    yield from _sizes("SmolLM2-135M", engine, oracle, [(33, 40, 16), (1000, 3, 1)])
+    prompts = [torch.randint(1, engine.model.vocab_size, (length,)) for length in (3, 9, 20, 47, 100, 230, 500)]
+    sampling, ids = samebits.Sampling(max_tokens=16, ignore_eos=True), pad_sequence(prompts, True, padding_side="left")
+    options = {"min_new_tokens": 16, "max_new_tokens": 16, "do_sample": True, "top_k": 0, "pad_token_id": 0}
+    theirs = wall_seconds(partial(oracle.generate, ids, attention_mask=ids > 0, **options), 3)
+    ours = wall_seconds(partial(engine.generate, [each.tolist() for each in prompts], sampling, progress=False), 3)
+    yield Result("SmolLM2-135M on CPU, 7 x (3 to 500 + 16)", ours, peers={"transformers": theirs})
+
+
+def formats() -> Iterator[Result]:
+    sizes = [(1, 8, 32), (1, 512, 1)]
+    for dtype in "bfloat16", "float32", "float16":
+        yield from _sizes(f"SmolLM2-135M, {dtype},", *_beside(SMALL, dtype=dtype), sizes)
+    for format in "fp8", "mxfp8", "mxfp4":
+        with tempfile.TemporaryDirectory() as folder:
+            convert(SMALL, Path(folder, format), format, device="cpu")
+            engine = samebits.Engine(samebits.load(Path(folder, format), device="cpu"), prefix_cache=False)
+        yield from _sizes(f"SmolLM2-135M, {format},", engine, None, sizes)
+
+
+def sparse() -> Iterator[Result]:
+    for name in "tiny-m3", "tiny-glm", "tiny-v4":
+        yield from _sizes(name, *_beside(name), [(1, 40, 32), (1000, 8, 2), (1, 4000, 1)])
 
 
 def _our_update(trainer: samebits.Trainer, rollouts: list[samebits.Rollout]) -> None:
