@@ -1,5 +1,6 @@
 """SmolLM2-135M and the tiny sparse models on CPU, beside transformers and PEFT."""
 
+import gc
 import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -20,6 +21,7 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def _sizes(label: str, engine: samebits.Engine, oracle: Any, sizes: Sequence[tuple[int, int, int]]) -> Iterator[Result]:
+    gc.collect()  # an earlier model's copies of its weights would take this one's room
     for batch, length, tokens in sizes:
         prompts = torch.randint(engine.model.vocab_size, (batch, length))
         ours = wall_seconds(partial(generate_ours, engine, prompts, tokens), 3)

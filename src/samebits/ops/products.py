@@ -93,7 +93,7 @@ def _by_rows(weight: Tensor) -> bool | None:
 
 def _least(rows: int) -> int:
     """Few heights, so few trials."""
-    return 1 << (rows - 1).bit_length() if rows < 32 else rows + -rows % 32
+    return 1 << (rows - 1).bit_length() if rows < 8 else rows + -rows % (8 if rows < 64 else 16 if rows < 256 else 32)
 
 
 class _Shortcut(NamedTuple):
