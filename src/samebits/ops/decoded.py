@@ -21,7 +21,7 @@ def matmul(x: Tensor, weight: Tensor) -> Tensor:
     outputs, dtype = weight.shape[0], x.dtype
     if weight.dtype != dtype or _lacking(dtype):
         return decoded_matmul(x, outputs, weight.__getitem__, [weight])
-    if (size := weight.numel()) >= _LARGE:
+    if (size := weight.numel()) >= _LARGE and weight.is_contiguous():  # a backward pass leaves the room to decode
         copy = partial(onednn.kept, [weight], None, size * dtype.itemsize, lambda: weight)
         if (y := packed_matmul(x, outputs, outputs, copy)) is not None:
             return y
