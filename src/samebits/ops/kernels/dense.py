@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.ops.formats import Rows
+from samebits.ops.kernels import dense_hopper
 from samebits.ops.kernels.formats import Stored, stored
 from samebits.ops.kernels.launch import Source, begin, cdiv, chip, half_precision, launch, power_of_2
 from samebits.ops.kernels.paged import (
@@ -19,6 +20,7 @@ from samebits.ops.kernels.paged import (
     slot_of,
 )
 from samebits.ops.kernels.partials import LN_2, absorb, empty, finish, merge, score_scale, scratch
+from samebits.ops.kernels.warps import descriptor
 from samebits.ops.paging import Paging
 
 SEGMENT = 2048
@@ -39,6 +41,7 @@ def attention(q: Tensor, k: Rows, v: Rows, paging: Paging, window: int | None, l
     parts = cdiv(paging.longest, SEGMENT)
     if window is not None:
         parts = min(parts, cdiv(window + height, SEGMENT) + 1)
+    fits = window is None and width in (64, 128) and group <= 64 and isinstance(k, Tensor)
     out = torch.empty_like(q)
     # Merging a single partial changes no bit, so it can be written straight to the output.
     partials, sums = scratch(q, parts) if parts > 1 else (out, lse)
@@ -47,21 +50,24 @@ def attention(q: Tensor, k: Rows, v: Rows, paging: Paging, window: int | None, l
         programs = count_query_tiles(paging, rows, height // group) * len(k)
         # Where there are programs to spare, each takes several parts and loads its queries once.
         share = 4 if programs > 4 * chip().cores and not paging.one_row_each else 1
-        launch(
-            _attend,
-            (programs, cdiv(parts, share)),
-            *(q, key_source(k, keys), key_source(v, keys), stored(v), partials, sums, places(paging)),
-            *(len(paging.table), rows.start, rows.stop, parts, share, k.shape[1], score_scale(width)),
-            WINDOW=window,
-            SEGMENT=SEGMENT,
-            HEADS=len(k),
-            GROUP=group,
-            WIDTH=width,
-            ROWS=height,
-            KEYS=keys,
-            warps=max(4, height // 16),
-            stages=3 if isinstance(k, Tensor) else 2,
-        )
+        grid, shapes = (programs, cdiv(parts, share)), {"SEGMENT": SEGMENT, "HEADS": len(k), "GROUP": group}
+        rest = stored(v), partials, sums, places(paging), len(paging.table), rows.start, rows.stop, parts, share
+        if chip().wgmma and fits and not paging.one_row_each:
+            sources = (descriptor(stored(each).data.flatten(0, 1), keys, width) for each in (k, v))
+            launch(dense_hopper.attend, grid, q, *sources, *rest, k.shape[1], score_scale(width), **shapes)
+        else:
+            launch(
+                _attend,
+                grid,
+                *(q, key_source(k, keys), key_source(v, keys), *rest, k.shape[1], score_scale(width)),
+                WINDOW=window,
+                **shapes,
+                WIDTH=width,
+                ROWS=height,
+                KEYS=keys,
+                warps=max(4, height // 16),
+                stages=3 if isinstance(k, Tensor) else 2,
+            )
         if sums is not None and parts > 1:
             some = slice(rows.start, rows.stop)
             merge(partials, sums, out[some], group, None if lse is None else lse[some])
