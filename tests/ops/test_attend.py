@@ -102,7 +102,9 @@ def test_block_sparse_attention_matches_float64(body, heads, block):
         assert_near(got, exact[rows], body.tolerance)
 
 
-@pytest.mark.parametrize(("heads", "width", "block"), [(32, 128, 128), (6, 16, 16)])
+@pytest.mark.parametrize(
+    ("heads", "width", "block"), [(32, 128, 128), (6, 16, 16), pytest.param(6, 128, 128, marks=pytest.mark.slow)]
+)
 def test_block_sparse_attention_gives_the_same_bits_in_any_batch(body, heads, width, block):
     lengths = [7 * block + 3, 1, 63, 257]
     paged = Paged(body, lengths)

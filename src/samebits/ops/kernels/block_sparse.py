@@ -10,13 +10,14 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.ops.formats import Rows
+from samebits.ops.kernels import block_hopper
+from samebits.ops.kernels.block_hopper import UNUSED
 from samebits.ops.kernels.formats import Stored, stored
-from samebits.ops.kernels.launch import aligned, begin, cdiv, half_precision, launch, power_of_2, program
+from samebits.ops.kernels.launch import aligned, begin, cdiv, chip, half_precision, launch, power_of_2, program
 from samebits.ops.kernels.paged import Places, check_key_tile, key_tile, places, slot_of
 from samebits.ops.kernels.partials import LN_2, absorb, empty, finish, merge, score_scale, scratch
 from samebits.ops.paging import Paging
 
-UNUSED = tl.constexpr(2**31 - 1)  # the reach of a -1 pick
 SHARE = 128  # sorted entries for each program
 FEW_ROWS = 64  # up to here, sorting costs more than it saves
 
@@ -27,29 +28,26 @@ def attention(q: Tensor, k: Rows, v: Rows, picks: Tensor, paging: Paging, block:
     check_key_tile(paging, block, width)
     out = torch.empty_like(q)
     partials, sums = scratch(q, count)
-    shapes = {"HEADS": len(k), "COUNT": count, "BLOCK": block}
-    sizes = {"GROUP": group, "WIDTH": width}
+    shapes = {"HEADS": len(k), "COUNT": count, "BLOCK": block, "GROUP": group}
+    few = paging.one_row_each or len(q) <= FEW_ROWS
+    hopper = not few and chip().wgmma and block == width == 128 and group <= 64 and isinstance(k, Tensor)
     for low in range(0, len(q), len(partials)):
         rows = slice(low, low + len(partials))
         entries = picks[rows].numel()
         operands = (q[rows], stored(k), stored(v), partials, sums, score_scale(width))
         where = (picks, places(paging), low, k.shape[1])
-        if paging.one_row_each or len(q) <= FEW_ROWS:
-            launch(_attend_one, (entries,), *operands, *where, **shapes, **sizes, ROWS=max(16, power_of_2(group)))
+        if few:
+            launch(_attend_one, (entries,), *operands, *where, **shapes, WIDTH=width, ROWS=max(16, power_of_2(group)))
         else:
             reaches = picks.new_empty(entries)
-            launch(_list_reaches, (cdiv(entries, 512),), reaches, entries, *where, **shapes, LANES=512)
-            launch(
-                _attend_sorted,
-                (cdiv(entries, SHARE),),
-                *(*operands, *reaches.sort(), entries),
-                COUNT=count,
-                BLOCK=block,
-                SHARE=SHARE,
-                ROWS=max(64, power_of_2(group)),
-                **sizes,
-            )
-        merge(partials, sums, out[rows], group, None if lse is None else lse[rows])
+            launch(_list_reaches, (cdiv(entries, 512),), reaches, sums, entries, *where, **shapes, LANES=512)
+            work, options = (*operands, *reaches.sort(), entries), {"COUNT": count, "SHARE": SHARE, "GROUP": group}
+            if hopper:
+                launch(block_hopper.attend, (cdiv(entries, SHARE),), *work, **options)
+            else:
+                height = max(64, power_of_2(group))
+                launch(_attend_sorted, (cdiv(entries, SHARE),), *work, **options, BLOCK=block, WIDTH=width, ROWS=height)
+        merge(partials, sums, out[rows], group, None if lse is None else lse[rows], hopper)
     if lse is not None:
         lse.mul_(LN_2)
     return out
@@ -76,6 +74,7 @@ def _reach(
 @triton.jit(do_not_specialize=["entries", "low"])
 def _list_reaches(
     reaches: tl.tensor,
+    sums: tl.tensor,
     entries: tl.tensor,
     picks: tl.tensor,
     at: Places,
@@ -84,12 +83,15 @@ def _list_reaches(
     HEADS: tl.constexpr,
     COUNT: tl.constexpr,
     BLOCK: tl.constexpr,
+    GROUP: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     begin()
     entry = tl.program_id(0) * LANES + tl.arange(0, LANES)
     reach = _reach(tl.minimum(entry, entries - 1), picks, at, low, slots, HEADS, COUNT, BLOCK)
     tl.store(reaches + entry, reach, mask=entry < entries)
+    for head in range(GROUP):
+        tl.store(sums + entry.to(tl.int64) * GROUP + head, -float("inf"), mask=(entry < entries) & (reach == UNUSED))
 
 
 @triton.jit
@@ -112,6 +114,7 @@ def _write_partials(
     reach: tl.tensor,
     live: tl.tensor,
     GROUP: tl.constexpr,
+    CACHING: tl.constexpr,
 ) -> None:
     """One tile, whose rows are the heads of one entry after another."""
     ROWS: tl.constexpr = live.shape[0]
@@ -122,7 +125,7 @@ def _write_partials(
     visible = tl.arange(0, BLOCK)[None, :] <= (reach % BLOCK)[:, None]
     top, mass, out = absorb(empty(ROWS, WIDTH), queries, keys, values, visible, scale, True)
     partial, log_sum = finish(top, mass, out, keys.dtype)
-    tl.store(partials + target[:, None] * WIDTH + channels, partial, mask=live[:, None], cache_modifier=".cs")
+    tl.store(partials + target[:, None] * WIDTH + channels, partial, mask=live[:, None], cache_modifier=CACHING)
     tl.store(sums + target, log_sum, mask=live)
 
 
@@ -153,12 +156,11 @@ def _attend_one(
         tl.store(sums + program(0) * GROUP + lanes, -float("inf"), mask=lanes < GROUP)
     else:
         row, count = reach // BLOCK * BLOCK, reach % BLOCK + 1
-        keys, values = (
-            key_tile(k, row, count, BLOCK, q.dtype.element_ty),
-            key_tile(v, row, count, BLOCK, q.dtype.element_ty),
-        )
+        # They would otherwise push the partials out of L2.
+        keys = key_tile(k, row, count, BLOCK, q.dtype.element_ty, ONCE=True)
+        values = key_tile(v, row, count, BLOCK, q.dtype.element_ty, ONCE=True)
         reaches = tl.full((ROWS,), reach, tl.int32)
-        _write_partials(queries, keys, values, partials, sums, scale, entry, reaches, lanes < GROUP, GROUP)
+        _write_partials(queries, keys, values, partials, sums, scale, entry, reaches, lanes < GROUP, GROUP, "")
 
 
 @triton.jit
@@ -208,11 +210,6 @@ def _attend_sorted(
             later = _entries(order, index + 2 * STEP, stop)
             ahead = _queries(q, upcoming, index + STEP < stop, COUNT, GROUP, WIDTH)
             reach = _entries(reaches, index, stop)
-            _write_partials(queries, keys, values, partials, sums, scale, entry, reach, index < stop, GROUP)
+            _write_partials(queries, keys, values, partials, sums, scale, entry, reach, index < stop, GROUP, ".cs")
             entry, upcoming, queries = upcoming, later, ahead
         first = stop
-    if used < base + SHARE:
-        unused = (share >= used) & (share < entries)
-        targets = tl.load(order + share, mask=unused, other=0) * GROUP
-        for head in range(GROUP):
-            tl.store(sums + targets + head, -float("inf"), mask=unused)

@@ -46,17 +46,24 @@ def stored(rows: Rows, tail: int = 0) -> Stored:
 
 @triton.jit
 def read_plane(
-    plane: tl.tensor, rows: tl.tensor, live: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr
+    plane: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    ONCE: tl.constexpr = False,
 ) -> tl.tensor:
-    """`[rows, PADDED]`, zero outside the live rows and `WIDTH`. `live` may be None."""
+    """`[rows, PADDED]`, zero outside the live rows and `WIDTH`. `live` may be None. Rows read `ONCE` leave L2 first."""
+    EVICT: tl.constexpr = "evict_first" if ONCE else ""
     columns = tl.arange(0, PADDED)[None, :]
     pointers = plane + rows.to(tl.int64)[:, None] * stride + columns
     if live is None and WIDTH == PADDED:
-        return tl.load(pointers)
+        return tl.load(pointers, eviction_policy=EVICT)
     elif live is None:
-        return tl.load(pointers, mask=columns < WIDTH, other=0.0)
+        return tl.load(pointers, mask=columns < WIDTH, other=0.0, eviction_policy=EVICT)
     else:
-        return tl.load(pointers, mask=live[:, None] & (columns < WIDTH), other=0.0)
+        return tl.load(pointers, mask=live[:, None] & (columns < WIDTH), other=0.0, eviction_policy=EVICT)
 
 
 @triton.jit
@@ -87,13 +94,15 @@ def as_operand(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def read_body(cache: Stored, rows: tl.tensor, live: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def read_body(
+    cache: Stored, rows: tl.tensor, live: tl.tensor, DTYPE: tl.constexpr, ONCE: tl.constexpr = False
+) -> tl.tensor:
     """Rows whose body is a power of 2 wide, unpacked to `DTYPE`."""
     if cache.data.dtype.element_ty == tl.uint8:
-        codes = read_plane(cache.data, rows, live, cache.stride, cache.body // 2, cache.body // 2)
+        codes = read_plane(cache.data, rows, live, cache.stride, cache.body // 2, cache.body // 2, ONCE)
         values = tl.interleave(fp4_values(codes), fp4_values(codes >> 4))
     else:
-        values = read_plane(cache.data, rows, live, cache.stride, cache.body, cache.body)
+        values = read_plane(cache.data, rows, live, cache.stride, cache.body, cache.body, ONCE)
     if cache.group > 0:
         GROUPS: tl.constexpr = cache.body // cache.group
         scales = scale_values(read_plane(cache.scales, rows, live, GROUPS, GROUPS, GROUPS))

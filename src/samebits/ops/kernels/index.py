@@ -17,6 +17,7 @@ from samebits.ops.kernels.paged import (
     key_source,
     key_tile,
     places,
+    prefetch_keys,
     query_tile,
     slot_of,
 )
@@ -50,10 +51,11 @@ def block_scores(positions: Tensor, q: Rows, k: Rows, paging: Paging, block: int
     lengths = torch.empty_like(positions)
     query_tiles = count_query_tiles(paging, range(rows), height // heads)
     share = max(1, min(blocks, cdiv(query_tiles * blocks, tiles.waves * chip().cores)))
+    early = keys if paging.one_row_each and chip().hopper else None
     launch(
         _block_scores,
         (query_tiles, cdiv(blocks, share)),
-        *(queries, key_source(keys, block), scores, lengths, places(paging)),
+        *(queries, key_source(keys, block), early, keys.shape[1], scores, lengths, places(paging)),
         *(len(paging.table), rows, share, scores.shape[2]),
         LOCAL=local,
         BLOCK=block,
@@ -66,10 +68,12 @@ def block_scores(positions: Tensor, q: Rows, k: Rows, paging: Paging, block: int
     return scores[..., :blocks], lengths
 
 
-@triton.jit(do_not_specialize=["sequences", "all_rows", "share"])
+@triton.jit(do_not_specialize=["sequences", "all_rows", "share", "slots"])
 def _block_scores(
     q: tl.tensor,
     k: "Source",
+    early: tl.tensor,
+    slots: tl.tensor,
     scores: tl.tensor,
     lengths: tl.tensor,
     at: Places,
@@ -83,13 +87,16 @@ def _block_scores(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
+    tile, start = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1) * share
+    if early is not None:
+        prefetch_keys(early, slots, at, tile, start * BLOCK, BLOCK, WIDTH)
     begin()
-    sequence, first, stop = query_tile(
-        at, tl.num_programs(0) - 1 - tl.program_id(0), sequences, 0, all_rows, ROWS // HEADS
-    )
+    if early is None:
+        sequence, first, stop = query_tile(at, tile, sequences, 0, all_rows, ROWS // HEADS)
+    else:
+        sequence, first, stop = tile, tile, tile + 1
     if first >= stop:
         return
-    start = tl.program_id(1) * share
     ahead = slot_of(at, sequence, start * BLOCK)
     lanes = tl.arange(0, ROWS)
     live = first + lanes // HEADS < stop

@@ -74,10 +74,47 @@ def slot_of(at: Places, sequence: tl.tensor, position: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def key_tile(cache: "Source", row: tl.tensor, count: tl.tensor, KEYS: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+def key_tile(
+    cache: "Source",
+    row: tl.tensor,
+    count: tl.tensor,
+    KEYS: tl.constexpr,
+    DTYPE: tl.constexpr,
+    ONCE: tl.constexpr = False,
+) -> tl.tensor:
     """`KEYS` rows of a cache whose heads are laid end to end. If `count` is given, rows past it read as zero."""
     if isinstance(cache, tl.tensor_descriptor):
         return cache.load([row, 0])
     else:
         keys = tl.arange(0, KEYS)
-        return read_body(cache, row.to(tl.int64) + keys, None if count is None else keys < count, DTYPE)
+        return read_body(cache, row.to(tl.int64) + keys, None if count is None else keys < count, DTYPE, ONCE)
+
+
+@triton.jit
+def prefetch_keys(
+    cache: tl.tensor,
+    slots: tl.tensor,
+    at: Places,
+    row: tl.tensor,
+    key: tl.tensor,
+    KEYS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Ask a tile of a decoding row's keys into L2, while the kernel before this one still runs and leaves memory idle.
+
+    What that kernel has yet to write can only make this useless. Nothing is left in L1, where it could go stale.
+    """
+    page = tl.load(at.table + row.to(tl.int64) * at.pages + key // at.page_size, cache_modifier=".cg")
+    slot = page.to(tl.int64) * at.page_size + key % at.page_size
+    if (key <= tl.load(at.positions + row, cache_modifier=".cg")) & (slot >= 0) & (slot + KEYS <= slots):
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+            "=&r,l,r",
+            [
+                cache + slot * WIDTH,
+                tl.full((), KEYS * WIDTH * cache.dtype.element_ty.primitive_bitwidth // 8, tl.int32),
+            ],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )

@@ -6,17 +6,29 @@ infinity is empty, and changes nothing.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from samebits.ops.kernels.latent_operands import shuffled
 from samebits.ops.kernels.launch import begin, cdiv, launch, program
 
 SCRATCH_BYTES = 1 << 30
 LOG2_E = tl.constexpr(math.log2(math.e))
 LN_2 = math.log(2)
+
+
+class Parts(NamedTuple):
+    """Pointers to the first partial of some rows, and to its log-sum-exps. The next are `group` rows further."""
+
+    partials: tl.tensor
+    sums: tl.tensor
+    count: tl.tensor
+    group: tl.constexpr
+    width: tl.constexpr
 
 
 def score_scale(width: int) -> float:
@@ -81,14 +93,20 @@ def finish(top: tl.tensor, mass: tl.tensor, out: tl.tensor, DTYPE: tl.constexpr)
     return (out * (1.0 / mass)[:, None]).to(DTYPE), top + tl.log2(mass)
 
 
-def merge(partials: Tensor, sums: Tensor, out: Tensor, group: int, lse: Tensor | None = None) -> None:
-    """Fill `out [rows, heads, width]`, and fp32 `lse [rows, heads]` in base 2, from the first rows of the scratch."""
+def merge(
+    partials: Tensor, sums: Tensor, out: Tensor, group: int, lse: Tensor | None = None, unshuffle: bool = False
+) -> None:
+    """Fill `out [rows, heads, width]`, and fp32 `lse [rows, heads]` in base 2, from the first rows of the scratch.
+
+    With `unshuffle`, the partials' channels are `shuffled`.
+    """
     count, parts = out.shape[0] * out.shape[1], partials.shape[1] // out.shape[1]
     rows = 1 if count <= 256 else min(8, max(1, 1024 // out.shape[2]))
     launch(
         _merge,
         (cdiv(count, rows),),
         *(partials, sums, out, lse, count, parts),
+        UNSHUFFLE=unshuffle,
         GROUP=group,
         WIDTH=out.shape[2],
         ROWS=rows,
@@ -105,6 +123,7 @@ def _merge(
     lse: tl.tensor,
     count: tl.tensor,
     parts: tl.tensor,
+    UNSHUFFLE: tl.constexpr,
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -114,27 +133,55 @@ def _merge(
     rows = program(0) * ROWS + tl.arange(0, ROWS)[:, None]
     channels = tl.arange(0, WIDTH)[None, :]
     base = rows // GROUP * parts * GROUP + rows % GROUP
-    own_parts = tl.where(rows < count, parts, 0)
-    top = tl.full((ROWS, 1), -float("inf"), tl.float32)
-    for first in range(0, parts, UNROLL):
-        for i in tl.static_range(UNROLL):
-            top = tl.maximum(
-                top, tl.load(sums + base + (first + i) * GROUP, mask=first + i < own_parts, other=-float("inf"))
-            )
-    mass, total = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
-    for first in range(0, parts, UNROLL):
-        # All loads are issued before the first is used.
-        log_sums, loaded = (), ()
-        for i in tl.static_range(UNROLL):
-            log_sum = tl.load(sums + base + (first + i) * GROUP, mask=first + i < own_parts, other=-float("inf"))
-            log_sums += (log_sum,)  # type: ignore[assignment]
-        for i in tl.static_range(UNROLL):
-            source = partials + (base + (first + i) * GROUP) * WIDTH + channels
-            loaded += (tl.load(source, mask=log_sums[i] != -float("inf"), other=0.0),)  # type: ignore[assignment]
-        for i in tl.static_range(UNROLL):
-            weight = tl.exp2(log_sums[i] - top)
-            mass += weight
-            total = tl.fma(loaded[i].to(tl.float32), weight, total)
-    tl.store(out + rows * WIDTH + channels, total * (1.0 / mass), mask=rows < count)
+    own = Parts(partials + base * WIDTH + channels, sums + base, tl.where(rows < count, parts, 0), GROUP, WIDTH)
+    result, log_sum = _merged(own, parts, UNROLL, ROWS == 1)
+    tl.store(out + rows * WIDTH + channels, shuffled(result) if UNSHUFFLE else result, mask=rows < count)
     if lse is not None:
-        tl.store(lse + rows, top + tl.log2(mass), mask=rows < count)
+        tl.store(lse + rows, log_sum, mask=rows < count)
+
+
+@triton.jit
+def _log_sums(of: Parts, first: tl.tensor, UNROLL: tl.constexpr) -> tl.tuple:
+    found: tl.tuple = ()
+    for i in tl.static_range(UNROLL):
+        found += (tl.load(of.sums + (first + i) * of.group, mask=first + i < of.count, other=-float("inf")),)
+    return found
+
+
+@triton.jit
+def _add(
+    of: Parts,
+    first: tl.tensor,
+    log_sums: tl.tuple,
+    top: tl.tensor,
+    mass: tl.tensor,
+    total: tl.tensor,
+    EAGER: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """All loads are issued before the first is used."""
+    loaded: tl.tuple = ()
+    for i in tl.static_range(len(log_sums)):
+        wanted = first + i < of.count if EAGER else log_sums[i] != -float("inf")
+        loaded += (tl.load(of.partials + (first + i) * (of.group * of.width), mask=wanted, other=0.0),)
+    for i in tl.static_range(len(log_sums)):
+        weight, partial = tl.exp2(log_sums[i] - top), loaded[i].to(tl.float32)
+        mass += weight
+        total = tl.fma(tl.where(log_sums[i] != -float("inf"), partial, 0.0) if EAGER else partial, weight, total)
+    return mass, total
+
+
+@triton.jit
+def _merged(of: Parts, parts: tl.tensor, UNROLL: tl.constexpr, EAGER: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The output and its log-sum-exp. If `EAGER`, partials are read without waiting to learn whether they are empty."""
+    log_sums = _log_sums(of, 0, UNROLL)
+    top = log_sums[0]
+    for first in range(UNROLL, parts, UNROLL):
+        later = _log_sums(of, first, UNROLL)
+        for i in tl.static_range(UNROLL):
+            top = tl.maximum(top, later[i])
+    for i in tl.static_range(1, UNROLL):
+        top = tl.maximum(top, log_sums[i])
+    mass, total = _add(of, 0, log_sums, top, 0.0, 0.0, EAGER)
+    for first in range(UNROLL, parts, UNROLL):
+        mass, total = _add(of, first, _log_sums(of, first, UNROLL), top, mass, total, EAGER)
+    return (total * (1.0 / mass)).to(of.partials.dtype.element_ty), top + tl.log2(mass)
