@@ -93,11 +93,11 @@ def test_token_sparse_attention_gives_the_same_bits_in_any_batch(body, kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", REAL)
-def test_real_widths_are_right_and_give_the_same_bits_in_any_batch(kind):
+@pytest.mark.parametrize(("kind", "heads"), [*((kind, 64) for kind in REAL), ("glm", 8), ("v4-fp8", 96)])
+def test_real_widths_are_right_and_give_the_same_bits_in_any_batch(kind, heads):
     from tests.conftest import Body
 
-    case = Case(Body("cuda", torch.bfloat16), [4300, 1, 63, 257], 64, 512, **REAL[kind])
+    case = Case(Body("cuda", torch.bfloat16), [4300, 1, 63, 257], heads, 512, **REAL[kind])
     assert_any_batch_agrees(case)
     # Enough rows for the fused kernel, and too few to unpack the cache first.
     assert_same_bits(case.run({0: range(4200, 4230)}), case.run({0: range(4300)})[4200:4230])

@@ -1,54 +1,54 @@
-"""Token-sparse attention. One launch lists each query's cache rows, which others gather a tile at a time.
+"""Token-sparse attention. Each query has a list of cache rows, which are gathered a tile at a time.
 
 There is a partial for each `SEGMENT` places in a list.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from samebits.ops import limits
 from samebits.ops.entries import Keys
 from samebits.ops.formats import Packed
-from samebits.ops.kernels import latent_hopper, latent_staged
+from samebits.ops.kernels import latent_hopper, latent_lists, latent_rows, latent_staged
 from samebits.ops.kernels.formats import Stored, stored
-from samebits.ops.kernels.launch import (
-    aligned,
-    begin,
-    cdiv,
-    chip,
-    half_precision,
-    launch,
-    member,
-    power_of_2,
-    program,
-    strided,
-)
-from samebits.ops.kernels.paged import Places, places, slot_of
+from samebits.ops.kernels.launch import aligned, cdiv, chip, half_precision, launch, power_of_2, strided
 from samebits.ops.kernels.partials import LOG2_E, merge, scratch
 
 SEGMENT = 2048
 KEYS = 64  # in a tile; the online softmax rescales between tiles, so this sets bits
+FEW_PARTS = 16  # for 64 heads each; up to here, Hopper's kernel would leave too many cores idle
 
 
-class Listing(NamedTuple):
-    at: Places
-    picks: Tensor  # if `picked`
-    picked: tl.constexpr
-    every: tl.constexpr
-    most: tl.constexpr  # 0 if a query reads all that it sees
+class Tiles(NamedTuple):
+    """For the stages. None of these sets bits."""
+
+    heads: int
+    places: int  # that one program scores
+    depth: int  # channels in each of its steps
+    channels: int  # that one program mixes
+    unroll: int  # tiles in each of its steps
+    stages: int
 
 
-def _fused(q: Tensor, cache: Stored) -> bool:
-    """Whether Hopper's one-stage kernel, which gives a query only one core, can take the call and is the faster."""
-    rows, heads, width = q.shape
-    shapes = heads % 64 == 0 and width == 512 and cache.tail.value in (0, 64) and cache.group.value % 64 == 0
-    return chip().wgmma and shapes and rows * heads > 12 * chip().cores
+class Call(NamedTuple):
+    """What both ways to attend take, whichever rows they are given."""
+
+    keys: Sequence[Keys]
+    queries: tuple[Tensor, Tensor | None]  # then their tails
+    caches: list[Stored]
+    sink: Tensor | None
+    scale: float
+    length: int
+    strides: tuple[int, ...]
+    window: int
+
+    @property
+    def shapes(self) -> dict[str, Any]:
+        return {"WINDOW": self.window, "HEADS": self.queries[0].shape[1]}
 
 
 def _worth_unpacking(keys: Sequence[Keys], rows: int) -> bool:
@@ -63,7 +63,7 @@ def _unpacked(keys: Keys) -> Keys:
     sequences, pages = len(paging.table), cdiv(paging.longest, paging.page_size)
     out = paging.table.new_empty(1, sequences * pages * page, keys.cache.shape[2], dtype=keys.cache.dtype)
     launch(
-        latent_staged.unpack,
+        latent_rows.unpack,
         (sequences * pages, cdiv(page, 32)),
         *(cache, out, paging.table, paging.table.stride(0), pages),
         PAGE=page,
@@ -88,106 +88,104 @@ def attention(
     queries, strides = (q, q_tail if tail else None), (*q.stride()[:2], *q_tail.stride()[:2])
     window = cdiv(keys[0].most, KEYS) * KEYS if len(keys) == 2 else 0
     length = window + cdiv(max(1, keys[-1].most), KEYS) * KEYS
-    fused, parts, out = _fused(q, caches[0]), cdiv(length, SEGMENT), q.new_empty(q.shape)
-    height, stages = 16 if rows <= 8 or heads <= 16 else 64, 5 if chip().wgmma else 2
-    shapes, groups = {"WINDOW": window, "HEADS": heads}, cdiv(heads, height)
-    tiling = {"ROWS": height, "KEYS": KEYS, "PIECE": min(64, group or width), "stages": stages}
+    call = Call(keys, queries, caches, sink, scale * LOG2_E.value, length, strides, window)
 
-    step = max(1, min(rows, (1 << 28) // (length * (8 if fused else heads))))  # 1 GiB of scores, or 128 MiB of lists
+    parts, out = cdiv(length, SEGMENT), q.new_empty(q.shape)
+    few = rows * cdiv(heads, 64) * parts <= FEW_PARTS
+    fused = chip().wgmma and not few and width == 512 and tail in (0, 64) and group % 64 == 0
+    step = max(1, min(rows, (1 << 27) // (length * (4 if fused else heads))))  # 512 MiB of scores, or 128 MiB of lists
     partials, sums = scratch(q[:step], parts) if parts > 1 else (out[:step], None)
     for low in range(0, rows, max(1, len(partials))):
-        count = min(len(partials), rows - low)
-        lists, own_lse = list_rows(keys, range(low, low + count), window, length), None if lse is None else lse[low:]
+        some, own_lse = range(low, min(low + len(partials), rows)), None if lse is None else lse[low:]
         targets = (out[low:], own_lse) if sums is None else (partials, sums)
-        results = (sink, *targets, length, scale * LOG2_E.value)
         if fused:
-            operands = (*queries, *caches, *lists, *results, low)
-            launch(
-                latent_hopper.attend,
-                (count * heads // 64, parts),
-                *operands,
-                STRIDES=strides,
-                SEGMENT=SEGMENT,
-                **shapes,
-                warps=8,
-            )
+            _fused(call, some, *targets)
         else:
-            scores = q.new_empty(count, heads, length, dtype=torch.float32)
-            launch(
-                latent_staged.score,
-                (count * groups, length // KEYS),
-                *(*queries, *caches, *lists, scores, low, length),
-                STRIDES=strides,
-                TAIL=max(16, power_of_2(tail)),
-                **shapes,
-                **tiling,
-            )
-            launch(
-                latent_staged.mix,
-                (count * groups * width // tiling["PIECE"], parts),
-                *(scores, *caches, *lists, *results),
-                SEGMENT=SEGMENT,
-                WIDTH=width,
-                **shapes,
-                **tiling,
-            )
+            _staged(call, some, few, *targets)
         if sums is not None:
-            merge(partials, sums, out[low : low + count], heads, own_lse)
+            merge(partials, sums, out[low : some.stop], heads, own_lse)
     if lse is not None:
         lse.mul_(1 / LOG2_E.value)
     return out
 
 
+def _fused(call: Call, rows: range, partials: Tensor, sums: Tensor | None) -> None:
+    items = len(rows) * cdiv(call.queries[0].shape[1], 64) * cdiv(call.length, SEGMENT)
+    launch(
+        latent_hopper.attend,
+        (min(chip().cores, items),),
+        *(*call.queries, *call.caches, *list_rows(call.keys, rows, call.window, call.length), call.sink),
+        *(partials, sums, call.length, call.scale, rows.start, len(rows)),
+        STRIDES=call.strides,
+        SEGMENT=SEGMENT,
+        **call.shapes,
+    )
+
+
+def _tiles(call: Call, rows: int, few: bool) -> Tiles:
+    (_, heads, width), parts = call.queries[0].shape, rows * cdiv(call.length, SEGMENT)
+    piece, height = min(64, call.caches[0].group.value or width), 16 if heads <= 16 else 64
+    if not few or not chip().wgmma:
+        return Tiles(16 if few else height, KEYS, piece, piece, 1, 5 if chip().wgmma else 2)
+    if parts * heads <= 64:
+        return Tiles(16, 32, width, min(32, width), 4, 3)
+    if parts * heads <= 512:
+        return Tiles(height, KEYS, piece, min(32, width), 4, 3)
+    return Tiles(height, KEYS, piece, min(64, width), 2, 4)
+
+
+def _staged(call: Call, rows: range, few: bool, partials: Tensor, sums: Tensor | None) -> None:
+    """`few` rows wait for latency, so they mix a copy of their values, which is read with no list and no unpacking."""
+    q, count, length, table = call.queries[0], len(rows), call.length, call.keys[0].paging.table
+    (_, heads, width), cache, parts = q.shape, call.caches[0], cdiv(length, SEGMENT)
+    listed, counts, weights = table.new_empty(count, length), table.new_empty(count), q.new_empty(count, heads, length)
+    scores, tops = (q.new_empty(count, heads, size, dtype=torch.float32) for size in (length, length // KEYS))
+    copies, tiles = q.new_empty(count, length, width) if few else None, _tiles(call, count, few)
+    groups = count * cdiv(heads, tiles.heads)
+    launch(
+        latent_staged.score,
+        (groups, length // tiles.places),
+        *(*call.queries, *call.caches, tuple(map(latent_lists.listing, call.keys)), listed, counts, scores, copies),
+        *(rows.start, length),
+        STRIDES=call.strides,
+        WIDTH=width,
+        TAIL=max(16, power_of_2(cache.tail.value)),
+        **call.shapes,
+        ROWS=tiles.heads,
+        KEYS=KEYS,
+        PLACES=tiles.places,
+        PIECE=tiles.depth,
+        stages=5 if chip().wgmma else 2,
+    )
+    launch(
+        latent_staged.weigh_part,
+        (count * heads, parts),
+        *(scores, counts, call.sink, weights, tops, length, call.scale),
+        SEGMENT=SEGMENT,
+        HEADS=heads,
+        TILES=max(16, power_of_2(min(length, SEGMENT) // KEYS)),
+        KEYS=KEYS,
+    )
+    values = (*call.caches, listed) if copies is None else (stored(copies), stored(copies), None)
+    launch(
+        latent_staged.mix,
+        (groups * width // tiles.channels, parts),
+        *(weights, tops, *values, counts, call.sink, partials, sums, length),
+        SEGMENT=SEGMENT,
+        WIDTH=width,
+        **call.shapes,
+        ROWS=tiles.heads,
+        KEYS=KEYS,
+        PIECE=tiles.channels,
+        UNROLL=tiles.unroll,
+        STAGES=tiles.stages,
+    )
+
+
 def list_rows(keys: Sequence[Keys], rows: range, window: int, length: int) -> tuple[Tensor, Tensor]:
     """`length` places for each query, of which the first of two `Keys` has `window`, and how many may be in use."""
     table = keys[0].paging.table
-    lists, sources = (table.new_empty(len(rows), length), table.new_empty(len(rows))), tuple(map(_listing, keys))
-    launch(_list_rows, (len(rows), cdiv(length, 512)), *lists, sources, rows.start, length, WINDOW=window, LANES=512)
+    lists, grid = (table.new_empty(len(rows), length), table.new_empty(len(rows))), (len(rows), cdiv(length, 512))
+    sources = tuple(map(latent_lists.listing, keys))
+    launch(latent_lists.fill, grid, *lists, sources, rows.start, length, WINDOW=window, LANES=512)
     return lists
-
-
-def _listing(keys: Keys) -> Listing:
-    most = 0 if keys.picks is None and keys.window is None else keys.most
-    picks = None if keys.picks is None else aligned(keys.picks)
-    return Listing(places(keys.paging), member(picks), *map(tl.constexpr, (picks is not None, keys.every, most)))
-
-
-@triton.jit
-def _count(keys: Listing, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """How many entries the query sees, and how many it reads."""
-    seen = (tl.load(keys.at.positions + row) + 1) // keys.every
-    return seen, seen if keys.most == 0 else tl.minimum(seen, keys.most)
-
-
-@triton.jit
-def _cache_rows(keys: Listing, row: tl.tensor, index: tl.tensor) -> tl.tensor:
-    seen, count = _count(keys, row)
-    live = (index >= 0) & (index < count)
-    if not keys.picked:
-        entries = seen - count + index
-    else:
-        entries = tl.load(keys.picks + row * keys.most + index, mask=live, other=-1)
-        live &= (entries >= 0) & (entries < seen)
-    slots = slot_of(keys.at, tl.load(keys.at.sequences + row), tl.where(live, entries, 0) * keys.every)
-    return tl.where(live, slots // keys.every, -1)
-
-
-@triton.jit(do_not_specialize=["low"])
-def _list_rows(
-    listed: tl.tensor,
-    counts: tl.tensor,
-    sources: tl.tuple,
-    low: tl.tensor,
-    length: tl.tensor,
-    WINDOW: tl.constexpr,
-    LANES: tl.constexpr,
-) -> None:
-    """The window's rows, padded to `WINDOW`, then the others'. An unused place holds -1; none past `counts` is used."""
-    begin()
-    row, index = low + program(0), tl.program_id(1) * LANES + tl.arange(0, LANES)
-    rows = _cache_rows(sources[len(sources) - 1], row, index - WINDOW)
-    if tl.program_id(1) == 0:
-        tl.store(counts + program(0), tl.maximum(WINDOW + _count(sources[len(sources) - 1], row)[1], 1))
-    if WINDOW > 0:
-        rows = tl.maximum(rows, _cache_rows(sources[0], row, index))
-    tl.store(listed + program(0) * length + index, rows, mask=index < length)

@@ -11,7 +11,7 @@ from samebits.ops.backend import require
 from samebits.ops.entries import Keys
 from samebits.ops.exact import ExactSum
 from samebits.ops.formats import Packed, Rows
-from samebits.ops.kernels import latent_backward_hopper, latent_backward_staged, latent_staged
+from samebits.ops.kernels import latent_backward_hopper, latent_backward_staged, latent_rows
 from samebits.ops.kernels.formats import stored
 from samebits.ops.kernels.latent import list_rows
 from samebits.ops.kernels.latent_operands import Factors, Queries, fused, queries_of
@@ -30,7 +30,7 @@ def plain(rows: Rows) -> Tensor:
     source, out = stored(rows), rows.codes.new_empty(rows.shape, dtype=rows.dtype)
     count, piece = out.shape[:-1].numel(), min(64, source.group.value)
     sizes = {"PAGE": 32, "ROWS": 32, "PIECE": piece, "TAIL": power_of_2(source.tail.value)}
-    launch(latent_staged.unpack, (cdiv(count, 32),), source, out, None, 0, count, **sizes)
+    launch(latent_rows.unpack, (cdiv(count, 32),), source, out, None, 0, count, **sizes)
     return out
 
 

@@ -9,13 +9,16 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia import hopper
 
-from samebits.ops.kernels.latent_hopper import OUT, SCORES, TILE, WIDTH
 from samebits.ops.kernels.latent_operands import Factors, Queries, shuffled
 from samebits.ops.kernels.launch import begin, program
 from samebits.ops.kernels.partials import LOG2_E
 from samebits.ops.kernels.warps import COPY, SHARED, barrier, copy_rows
 
 SEGMENT = gl.constexpr(8192)  # places for one program, which writes its own part of the query's gradient
+TILE = gl.constexpr(64)  # heads, keys, and channels in a piece of a row
+WIDTH = gl.constexpr(512)
+SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 32, 16]))
+OUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 256, 16]))
 HALF = gl.constexpr(32)  # a warp group's heads
 NARROW = gl.constexpr(gl.NVMMASharedLayout(64, 16))  # can be cut between the halves
 PAIR = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 64, 16]))

@@ -1,64 +1,125 @@
-"""Token-sparse attention's prefill on Hopper, for 64 heads at a time and values 512 wide.
+"""Token-sparse attention in one stage on Hopper, for 64 heads at a time and values 512 wide.
 
-It gives the bits of `latent_staged`, but gathers a row once. It is in Gluon because two tiles of keys fill shared
-memory, and Triton's pipeliner would start to gather the next tile only after it has finished with this one.
+It gives the bits of `latent_staged`, but gathers a row once. A program stays on its core, and has three warp groups.
+One gathers. One computes the weights and the first half of the output, and hands the weights to the third for the rest.
 """
+
+from typing import NamedTuple
 
 import triton.experimental.gluon.language as gl
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia import ampere, hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from samebits.ops.kernels.formats import Stored, scale_values
-from samebits.ops.kernels.launch import begin, program
+from samebits.ops.kernels.formats import Stored
+from samebits.ops.kernels.latent_feed import HALF, TILE, Item, Job, Ring, count_items, feed, locate, wait_for
+from samebits.ops.kernels.launch import begin
 from samebits.ops.kernels.partials import finish, weigh, with_sink
-from samebits.ops.kernels.warps import COPY, SHARED, barrier, copy_rows
+from samebits.ops.kernels.warps import SHARED, arrive, barriers, store_rows, sums_layout
 
-TILE = gl.constexpr(64)  # heads, keys, and channels in a piece of a row
-WIDTH = gl.constexpr(512)
-CODES = gl.constexpr(gl.BlockedLayout([1, 16], [8, 4], [8, 1], [1, 0]))
-SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 32, 16]))  # a warp group takes half the keys
-MASS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [8, 1], [16, 8]))
-OUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 256, 16]))  # and half the channels
+SCORES, OUT = gl.constexpr(sums_layout(64)), gl.constexpr(sums_layout(256))
+WEIGHTS = gl.constexpr(gl.DotOperandLayout(0, OUT.value, 2))
+MASS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
+LANES = gl.constexpr(gl.SliceLayout(1, OUT.value))
+WIDTH = gl.constexpr(2 * HALF)
 
 
-@gluon.jit
-def _request(
-    body: gl.shared_memory_descriptor,
-    tail: gl.shared_memory_descriptor,
-    cache: Stored,
-    second: Stored,
-    first: tl.tensor,
-    rows: tl.tensor,
-) -> tl.tuple:
-    """Start to load a tile. Codes and their scales arrive in registers, and are returned for `_unpack`."""
-    if cache.tail > 0:
-        plain = gl.where(first, cache.plain, second.plain)
-        copy_rows(tail, plain, gl.convert_layout(rows, gl.SliceLayout(1, COPY)), cache.plain_stride)
-    data = gl.where(first, cache.data, second.data)
-    loaded = ()
-    if cache.group == 0:
-        copy_rows(body, data, rows, cache.stride)
-    else:
-        codes = (data + rows.to(gl.int64) * cache.stride)[:, None] + gl.arange(0, TILE, gl.SliceLayout(0, CODES))[
-            None, :
-        ]
-        scales = gl.where(first, cache.scales, second.scales) + rows.to(gl.int64) * (cache.body // cache.group)
-        for piece in gl.static_range(cache.body // TILE):
-            values = gl.load(codes + piece * TILE, mask=(rows >= 0)[:, None], other=0.0)
-            loaded += (values, gl.load(scales + piece * TILE // cache.group, mask=rows >= 0, other=0))  # type: ignore[assignment]
-    hopper.async_copy.commit_group()
-    return loaded
+class Results(NamedTuple):
+    sink: tl.tensor
+    partials: tl.tensor
+    sums: tl.tensor
+    scale: tl.tensor
 
 
 @gluon.jit
-def _unpack(body: gl.shared_memory_descriptor, loaded: tl.tuple) -> None:
-    for piece in gl.static_range(len(loaded) // 2):
-        values = loaded[2 * piece].to(gl.float32) * scale_values(loaded[2 * piece + 1])[:, None]
-        body.slice(piece * TILE, TILE, 1).store(values.to(body.dtype))
+def _weights(job: Job, ring: Ring, places: tl.tensor, done: tl.tensor, top: tl.tensor, scale: tl.tensor) -> tl.tuple:
+    """The new maximum and a tile's weights, which are also handed over."""
+    scores, slot = gl.zeros([TILE, TILE], gl.float32, SCORES), done & 1
+    wait_for(ring.full, done)
+    hopper.fence_async_shared()  # in `feed`, this would wait for the next tile's loads
+    for half in gl.static_range(2):
+        keys = ring.halves.index(2 * slot + half).permute((1, 0))
+        scores = hopper.warpgroup_mma(ring.queries.index(half), keys, scores, use_acc=half > 0, is_async=True)
+    if job.rope:
+        scores = hopper.warpgroup_mma(ring.rope_queries, ring.tails.index(slot).permute((1, 0)), scores, is_async=True)
+    rows = gl.load(places + gl.arange(0, TILE, gl.SliceLayout(0, SCORES)))
+    wait_for(ring.empty, done - 1)
+    scores, top = hopper.warpgroup_mma_wait(0, (scores,)), gl.convert_layout(top, gl.SliceLayout(1, SCORES))
+    top, p, _ = weigh(top, scores, (rows >= 0)[None, :], scale, ring.weights.dtype)
+    ring.weights.store(p)
+    ring.tops.store(top)
+    arrive(ring.weighed.index(0))
+    return gl.convert_layout(top, LANES), gl.convert_layout(p, WEIGHTS)
 
 
-@gluon.jit(do_not_specialize=["low"])
+@gluon.jit
+def _part(job: Job, ring: Ring, results: Results, item: Item, done: tl.tensor, SIDE: tl.constexpr) -> tl.tuple:
+    """Half of a partial, its log-sum-exp, and the number of tiles that are then done."""
+    heads, top = item.head + gl.arange(0, TILE, LANES), gl.full([TILE], -1e30, gl.float32, LANES)
+    mass, out = gl.zeros([TILE, 8], gl.float32, MASS), gl.zeros([TILE, HALF], gl.float32, OUT)
+    if results.sink is not None:
+        live = (heads < job.heads) & (item.start == 0)
+        top, share = with_sink(top, gl.load(results.sink + heads, mask=live, other=-float("inf")))
+        mass += gl.convert_layout(share, MASS)
+    ones = gl.full([TILE, 8], 1.0, ring.weights.dtype, gl.DotOperandLayout(1, MASS, 2))
+    for index in range(item.start, item.end, TILE):
+        if SIDE == 0:
+            new_top, weights = _weights(job, ring, job.listed + item.row * job.length + index, done, top, results.scale)
+        else:
+            mbarrier.wait(ring.weighed.index(0), done & 1)
+            new_top, weights = ring.tops.load(LANES), ring.weights.load(WEIGHTS)
+        top, fade = new_top, gl.exp2(top - new_top)[:, None]
+        left = gl.convert_layout(weights, gl.DotOperandLayout(0, MASS, 2))
+        mass = ampere.mma_v2(left, ones, mass * gl.convert_layout(fade, MASS))
+        mixed = hopper.warpgroup_mma(weights, ring.halves.index(2 * (done & 1) + SIDE), out * fade, is_async=True)
+        out = hopper.warpgroup_mma_wait(0, (mixed, weights))[0]
+        arrive(ring.empty.index(done & 1))
+        done += 1
+    partial, log_sum = finish(top, gl.convert_layout(gl.max(mass, 1), LANES), out, ring.weights.dtype)
+    return partial + 0.0, log_sum, done  # a merge would turn -0 into +0
+
+
+@gluon.jit
+def _consume(job: Job, ring: Ring, results: Results, SIDE: tl.constexpr) -> None:
+    done, parts, heads = 0, gl.cdiv(job.length, job.segment), gl.arange(0, TILE, LANES)
+    for each in range(gl.program_id(0), count_items(job), gl.num_programs(0)):
+        item = locate(job, each)
+        partial, log_sum, done = _part(job, ring, results, item, done, SIDE)
+        target = (item.row * parts + item.start // job.segment) * job.heads + item.head
+        live = item.head + heads < job.heads
+        if item.start < item.end:
+            store_rows(results.partials + target * WIDTH + SIDE * HALF, heads, live, partial, WIDTH)
+        if SIDE == 0 and results.sums is not None:
+            gl.store(results.sums + target + heads, log_sum, mask=live)
+
+
+@gluon.jit
+def _run(
+    q: tl.tensor, q_tail: tl.tensor, cache: Stored, second: Stored, job: Job, results: Results, STRIDES: tl.constexpr
+) -> None:
+    DTYPE: gl.constexpr = q.dtype.element_ty
+    queries = gl.allocate_shared_memory(DTYPE, [2, TILE, HALF], SHARED)
+    halves = gl.allocate_shared_memory(DTYPE, [4, TILE, HALF], SHARED)
+    rope_queries, tails = queries, halves
+    if job.rope:
+        rope_queries = gl.allocate_shared_memory(DTYPE, [TILE, TILE], SHARED)
+        tails = gl.allocate_shared_memory(DTYPE, [2, TILE, TILE], SHARED)
+    weights = gl.allocate_shared_memory(DTYPE, [TILE, TILE], SHARED)
+    tops = gl.allocate_shared_memory(gl.float32, [TILE], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    ring = Ring(queries, rope_queries, halves, tails, weights, tops, barriers(2, 1), barriers(2, 2), barriers(1, 1))
+    gl.warp_specialize(
+        [
+            (feed, (q, q_tail, cache, second, job, ring, STRIDES)),
+            (_consume, (job, ring, results, gl.constexpr(0))),
+            (_consume, (job, ring, results, gl.constexpr(1))),
+        ],
+        [4, 4],
+        [208, 176],  # with fewer, ptxas waits for each product before it starts the next
+    )
+
+
+@gluon.jit(do_not_specialize=["low", "rows"])
 def attend(
     q: tl.tensor,
     q_tail: tl.tensor,
@@ -72,81 +133,20 @@ def attend(
     length: tl.tensor,
     scale: tl.tensor,
     low: tl.tensor,
+    rows: tl.tensor,
     STRIDES: tl.constexpr,
     WINDOW: tl.constexpr,
     SEGMENT: tl.constexpr,
     HEADS: tl.constexpr,
 ) -> None:
     begin()
-    DTYPE: gl.constexpr = q.dtype.element_ty
-    GATHER: gl.constexpr = gl.SliceLayout(1, COPY if cache.group == 0 else CODES)
-    ROPE: gl.constexpr = cache.body + cache.tail > WIDTH  # the tail is no part of the value, and has its own buffers
-    local, part, group = program(0) // (HEADS // TILE), gl.program_id(1), gl.program_id(0) % (HEADS // TILE) * TILE
-    heads, copied = (
-        group + gl.arange(0, TILE, gl.SliceLayout(1, SCORES)),
-        group + gl.arange(0, TILE, gl.SliceLayout(1, COPY)),
+    q += low.to(gl.int64) * STRIDES[0]
+    if q_tail is not None:
+        q_tail += low.to(gl.int64) * STRIDES[2]
+    ROPE: gl.constexpr = cache.body + cache.tail > WIDTH
+    _run(
+        *(q, q_tail, cache, second),
+        Job(listed, counts, rows, length, WINDOW, SEGMENT, HEADS, ROPE),
+        Results(sink, partials, sums, scale),
+        STRIDES,
     )
-    target, start = (local * gl.num_programs(1) + part) * HEADS, part * SEGMENT
-    end = gl.minimum(start + SEGMENT, gl.load(counts + local))
-    if start >= end:
-        if sums is not None:
-            gl.store(sums + target + heads, gl.full([TILE], -float("inf"), gl.float32, gl.SliceLayout(1, SCORES)))
-        return
-
-    queries = gl.allocate_shared_memory(DTYPE, [TILE, WIDTH], SHARED)
-    bodies = gl.allocate_shared_memory(DTYPE, [2, TILE, WIDTH], SHARED)
-    copy_rows(queries, q + (low + local) * STRIDES[0], copied, STRIDES[1])
-    if ROPE:
-        rope_queries = gl.allocate_shared_memory(DTYPE, [TILE, TILE], SHARED)
-        tails = gl.allocate_shared_memory(DTYPE, [2, TILE, TILE], SHARED)
-        copy_rows(rope_queries, q_tail + (low + local) * STRIDES[2], copied, STRIDES[3])
-    listed += local * length
-    places = listed + gl.arange(0, TILE, GATHER)
-    tail = tails.index(0) if ROPE else bodies.index(0).slice(WIDTH - TILE, TILE, 1)
-    _unpack(bodies.index(0), _request(bodies.index(0), tail, cache, second, start < WINDOW, gl.load(places + start)))
-    ahead = gl.load(places + start + TILE, mask=start + TILE < end, other=-1)
-
-    top = gl.full([TILE], -1e30, gl.float32, gl.SliceLayout(1, SCORES))
-    mass, out = gl.zeros([TILE, 8], gl.float32, MASS), gl.zeros([TILE, WIDTH], gl.float32, OUT)
-    if sink is not None:
-        top, share = with_sink(top, gl.load(sink + heads, mask=part == 0, other=-float("inf")))
-        mass += gl.convert_layout(share, MASS)
-    ones = gl.full([TILE, 8], 1.0, DTYPE, gl.DotOperandLayout(1, MASS, 2))
-
-    for index in range(start, end, TILE):
-        this = index // TILE % 2
-        body, upcoming = bodies.index(this), bodies.index(1 - this)
-        visible = gl.load(listed + index + gl.arange(0, TILE, gl.SliceLayout(0, SCORES))) >= 0
-        hopper.async_copy.wait_group(0)
-        hopper.fence_async_shared()
-        barrier()
-        scores = gl.zeros([TILE, TILE], gl.float32, SCORES)
-        scores = hopper.warpgroup_mma(queries, body.permute((1, 0)), scores, use_acc=False, is_async=True)
-        if ROPE:
-            scores = hopper.warpgroup_mma(rope_queries, tails.index(this).permute((1, 0)), scores, is_async=True)
-        next_tail = tails.index(1 - this) if ROPE else upcoming.slice(WIDTH - TILE, TILE, 1)
-        loaded = _request(upcoming, next_tail, cache, second, index + TILE < WINDOW, ahead)
-        ahead = gl.load(places + index + 2 * TILE, mask=index + 2 * TILE < end, other=-1)
-
-        top, p, fade = weigh(top, hopper.warpgroup_mma_wait(0, (scores,)), visible[None, :], scale, DTYPE)
-        weights = gl.convert_layout(p, gl.DotOperandLayout(0, OUT, 2))
-        mass = ampere.mma_v2(
-            gl.convert_layout(weights, gl.DotOperandLayout(0, MASS, 2)), ones, mass * gl.convert_layout(fade, MASS)
-        )
-        mixed = hopper.warpgroup_mma(weights, body, out * gl.convert_layout(fade, OUT), is_async=True)
-        _unpack(upcoming, loaded)
-        out = hopper.warpgroup_mma_wait(0, (mixed, weights))[0]
-
-    hopper.async_copy.wait_group(0)
-    partial, log_sum = finish(
-        gl.convert_layout(top, gl.SliceLayout(1, OUT)),
-        gl.convert_layout(gl.max(mass, 1), gl.SliceLayout(1, OUT)),
-        out,
-        DTYPE,
-    )
-    barrier()
-    queries.store(partial + 0.0)  # a merge would turn -0 into +0
-    channels = gl.arange(0, WIDTH, gl.SliceLayout(0, COPY))
-    gl.store(partials + ((target + copied) * WIDTH)[:, None] + channels[None, :], queries.load(COPY))
-    if sums is not None:
-        gl.store(sums + target + group + gl.arange(0, TILE, gl.SliceLayout(1, OUT)), log_sum)
