@@ -152,6 +152,7 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(chip, tmp_path, monkeyp
         triton.runtime.driver.set_active(None)
     # Equality also shows that every kernel waits for the one before it.
     hopper_only = {each for each in all_kernels() if each.is_gluon() or each.__module__.endswith(".tall")}
+    hopper_only |= {each for each in all_kernels() if each.__name__ == "_line_up"}
     assert set(absent.launched) == all_kernels() - (set() if chip == "sm_90" else hopper_only)
     if chip == "sm_90":
         assert_no_known_fault(absent, tmp_path / "kernel.cubin")

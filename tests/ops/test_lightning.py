@@ -25,7 +25,22 @@ def test_token_scores_match_float64(monkeypatch, body, heads, every, layout):
         keys = wide_k[row - position : row + 1][every - 1 :: every]
         exact[i, : len(keys)] = weights[row].double() @ (wide_q[row] @ keys.T).relu()
     # Hopper adds FP8 products with fewer bits than fp32 has.
-    assert_near(defined(scores, seen), exact, 1e-3 if layout == FP8 and body.device == "cuda" else 2e-6)
+    assert_near(defined(scores, seen), exact, 1e-3 if layout and body.device == "cuda" else 2e-6)
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_mxfp4_scores_match_float64_when_blocks_differ_widely(body, rows):
+    """Within a vector, by more than FP8's range. With 40 rows, a GPU lines up the keys first."""
+    paged, sizes = Paged(body, [300]), torch.tensor([1.0, 2.0**-5, 2.0**-13, 0.0], device=body.device)
+    q, k = body.randn(rows, 8, 128), body.randn(300, 1, 128)
+    k *= sizes[torch.rand(300, 1, 4).argsort(2)].repeat_interleave(32, 2) * 2.0 ** torch.randint(-9, 9, (300, 1, 1)).to(
+        sizes
+    )
+    weights, paging = torch.rand(rows, 8, device=body.device), paged.paging({0: range(300 - rows, 300)})
+    scores, _ = ops.token_scores(packed(q, MXFP4), weights, paged.cache(k, 1, MXFP4), paging)
+    wide_q, wide_k = (ops.unpack(packed(x, MXFP4), torch.float32).double() for x in (q[-1], k[:, 0]))
+    norms = wide_k.norm(dim=1)
+    assert_near(scores[-1] / norms, weights[-1].double() @ (wide_q @ wide_k.T).relu() / norms, 1e-3)
 
 
 @pytest.mark.parametrize(
