@@ -14,8 +14,11 @@ import samebits
 from benchmarks.models import generate_ours, generate_theirs
 from benchmarks.result import Result
 from benchmarks.timing import wall_seconds
+from samebits import ops
 from samebits.check.oracle import load_oracle, oracle_scores
 from samebits.checkpoint.conversion import convert
+from samebits.checkpoint.writing import FORMATS
+from samebits.ops.trellis import Trellis
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -50,7 +53,25 @@ def untuned() -> Iterator[Result]:
     yield Result("SmolLM2-135M on CPU, 7 x (3 to 500 + 16)", ours, peers={"transformers": theirs})
 
 
+def uncopied() -> Iterator[Result]:
+    """What a weight costs once there is no room for copies. None is kept of one that is made in inference mode."""
+    shape, int4 = (4096, 4096), ops.Blocks("int4", 1, 32, torch.bfloat16)
+    with torch.inference_mode():
+        weights: dict[str, Any] = {"bf16": torch.randn(shape).bfloat16()}
+        for name, blocks in {"FP8": FORMATS["fp8"], "MXFP4": FORMATS["mxfp4"], "INT4": int4}.items():
+            codes = torch.randint(127, (shape[0], shape[1] // blocks.per_byte), dtype=torch.uint8)
+            scales = torch.full(blocks.grid(shape), 127, dtype=blocks.scale)
+            weights[name] = ops.Quantized.of(codes, scales, blocks, torch.bfloat16)
+        weights["EXL3"] = trellis = Trellis.zeros(shape, 4, "mcg", torch.bfloat16, "cpu")
+        trellis.codes.random_()
+    for name, weight in weights.items():
+        for rows in 1, 512:
+            seconds = wall_seconds(partial(ops.linear, torch.randn(rows, shape[1]).bfloat16(), weight), 11)
+            yield Result(f"{name} 4096 x 4096 on CPU, no copy, rows: {rows}", seconds)
+
+
 def formats() -> Iterator[Result]:
+    yield from uncopied()
     sizes = [(1, 8, 32), (1, 512, 1)]
     for dtype in "bfloat16", "float32", "float16":
         yield from _sizes(f"SmolLM2-135M, {dtype},", *_beside(SMALL, dtype=dtype), sizes)
