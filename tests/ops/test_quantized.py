@@ -93,6 +93,15 @@ def test_a_product_by_the_identity_matches_every_value_both_ways(body, kind):
         assert torch.equal(y.T, x.grad[:136])
 
 
+@pytest.mark.gpu
+def test_a_product_decodes_every_fp8_code_under_every_power_of_2():
+    codes = torch.arange(256, dtype=torch.uint8).expand(247, -1)
+    codes, scales = codes - (codes % 128 == 127).byte(), torch.arange(247, dtype=torch.uint8)[:, None].expand(-1, 8)
+    weight = ops.Quantized.of(codes.cuda(), scales, MXFP8, torch.bfloat16)
+    y = ops.linear(torch.eye(256, dtype=torch.bfloat16, device="cuda"), weight)
+    assert torch.equal(y.T.cpu(), values_of(codes.long(), scales, MXFP8).bfloat16())
+
+
 @pytest.mark.parametrize(("rows", "depth"), [(3, 384), (70, 96)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_linear_and_its_gradients_match_float64(body, kind, rows, depth):
@@ -201,6 +210,25 @@ def test_tall_tiles_give_the_bits_of_the_others(monkeypatch, kind, transposed):
     for ours, theirs in zip(got, results(), strict=True):
         assert_same_bits(ours, theirs)
     assert len(launched) == 3 or not tall.chip().wgmma
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "outputs"), [(3, 200), (13, 9000), (50, 200), (200, 4100)])
+@pytest.mark.parametrize("kind", ["fp8", "fp8-w8a8", "e8m0-w8a8", "mxfp8-w8a8"])
+def test_short_tiles_give_the_bits_of_the_others(monkeypatch, kind, rows, outputs):
+    """Ragged in all three ways, with more steps than have their scales at hand, two adapters and rows with none."""
+    from samebits.ops.kernels import short
+
+    body, depth = Body("cuda", torch.bfloat16), 37 * 128 if "w8a8" in kind else 4752
+    weight, x, bias = weight_of(body, kind, outputs, depth)[0], body.randn(rows, depth), body.randn(outputs)
+    by_slot = {slot: Factors.padded(*factors(body, weight[None], rank)) for slot, rank in [(1, 16), (2, 40)]}
+    lora = bank(by_slot, torch.arange(rows, dtype=torch.int32, device="cuda") % 3)
+    multiply, launched = short.multiply, []
+    monkeypatch.setattr(short, "multiply", lambda *args: launched.append(multiply(*args)))
+    got = ops.linear(x, weight, bias, fp32=True, lora=lora)
+    monkeypatch.setattr(short, "takes", lambda *_: False)
+    assert_same_bits(got, ops.linear(x, weight, bias, fp32=True, lora=lora))
+    assert len(launched) == 1 or not short.chip().wgmma
 
 
 @pytest.mark.parametrize("kind", ["fp8-w8a8", "mxfp4-w4a8"])

@@ -66,7 +66,7 @@ class TrellisExperts:
         require(len(suh) == 2 - coupled, "coupled experts take one suh, and others two")
         fits = all(each.shape in ((hidden,), (count, hidden)) for each in (*suh, svh))
         require(fits, f"suh and svh must be [{hidden}] or [{count}, {hidden}]")
-        full = _takes_full(table, codebook, device)
+        full = _takes_full(table, codebook, bits, device)
         gate_up = Trellis.zeros((count, 2 * width, hidden), bits, codebook, dtype, device, (width, width))
         down = Trellis.zeros((count, hidden, width), bits, codebook, dtype, device)
         gate_up.fill(gate, suh[0].expand(count, -1), rotations[:, 0], 0)
@@ -84,7 +84,7 @@ class TrellisExperts:
         return None if self.down.table is None else "full" if len(self.down.table) == 65536 else "compact"
 
 
-def _takes_full(table: Table, codebook: Codebook, device: torch.device) -> bool:
+def _takes_full(table: Table, codebook: Codebook, bits: float, device: torch.device) -> bool:
     require(table in ("auto", "compact", "full"), f"table must be auto, compact or full, not {table!r}")
     if codebook != "lut_e4m3" or table == "compact":
         require(table != "full", f"the {codebook} codebook is computed, and has no full table")
@@ -94,9 +94,9 @@ def _takes_full(table: Table, codebook: Codebook, device: torch.device) -> bool:
     from samebits.ops.kernels.launch import chip
 
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        fits, measured = chip().shared >= _FULL_SHARED, chip().wgmma
+        fits, faster = chip().shared >= _FULL_SHARED, chip().wgmma and bits > 2
     require(fits or table == "auto", f"the full table needs a GPU with {_FULL_SHARED >> 10} KiB of shared memory")
-    return table == "full" or (fits and measured)
+    return table == "full" or (fits and faster)
 
 
 def coupling_signs(patterns: Tensor, channels: range, total: int) -> Tensor:

@@ -10,9 +10,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from samebits.ops.activation import Gate
 from samebits.ops.coded import Weight
-from samebits.ops.kernels import tall
+from samebits.ops.kernels import short, tall
 from samebits.ops.kernels.launch import Source, aligned, begin, cdiv, chip, launch, operand, program
-from samebits.ops.kernels.product import multiply, place, write
+from samebits.ops.kernels.prefetch import Wanted, prefetch, wanted
+from samebits.ops.kernels.product import first_row, multiply, place, write
 from samebits.ops.kernels.scaled import Scales
 from samebits.ops.kernels.tiles import Adapted, Tiles, adapted, coded_tiles, operands, shrink_tiles
 from samebits.ops.lora import Lora
@@ -33,6 +34,8 @@ WIDE = {
     Tiles(128, 256, 64, 8, 3, True): 11.0,
 }
 TILINGS = (*THIN[8], *THIN[16], *WIDE)
+# For LoRA's first factor, while each tile has a core.
+LOW_RANK = Tiles(16, 16, 512, 4, 4)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -73,6 +76,9 @@ def product(
     out = x.new_empty(rows, groups, outputs // (1 if gate is None else 2), dtype=torch.float32 if fp32 else x.dtype)
     source, scales = operands(operand(x), weight, rounded)
     if isinstance(weight, Quantized) and scales:
+        if tiles is None and not transposed and len(x) and short.takes(source, weight):
+            short.multiply(source[:, 0], weight, scales, bias, adapted(lora, shrunk), out[:, 0])
+            return out
         if tiles is None and tall.takes(source, weight) and _is_tall(rows, outputs, source.itemsize == 1):
             tall.multiply(source[:, 0], weight, scales, bias, adapted(lora, shrunk), out[:, 0], transposed)
             return out
@@ -89,6 +95,7 @@ def product(
         gate,
         transposed,
         tiles,
+        None if transposed else wanted(weight, rows),
     )
     return out
 
@@ -96,7 +103,9 @@ def product(
 def shrink(x: Tensor, lora: Lora, transposed: bool = False, fp32: bool = False) -> Tensor:
     out = x.new_empty(*x.shape[:2], lora.rank, dtype=torch.float32 if fp32 else x.dtype)
     rows = 16 if len(x) <= 16 else 32 if out.numel() <= 128 * 64 * chip().cores else 128
-    _launch(operand(x), None, None, None, adapted(lora, out), out, None, transposed, shrink_tiles(rows, lora.rank))
+    few = cdiv(len(x), LOW_RANK.m) * x.shape[1] * cdiv(lora.rank, LOW_RANK.n) <= chip().cores
+    tiles = LOW_RANK.fitted() if few else shrink_tiles(rows, lora.rank)
+    _launch(operand(x), None, None, None, adapted(lora, out), out, None, transposed, tiles)
     return out
 
 
@@ -110,12 +119,13 @@ def _launch(
     gate: Gate | None,
     transposed: bool,
     tiles: Tiles,
+    early: Wanted | None = None,
 ) -> None:
     (rows, groups, depth), columns = x.shape, out.shape[2]
     launch(
         _linear,
         (cdiv(rows, tiles.m) * cdiv(columns, tiles.columns(gate)), groups),
-        *(tiles.input(x), weight, scales, None if bias is None else aligned(bias), lora, out),
+        *(tiles.input(x), weight, scales, early, None if bias is None else aligned(bias), lora, out),
         *(rows, columns, depth, *x.stride()[:2]),
         **tiles.options(depth, gate, transposed),
     )
@@ -126,6 +136,7 @@ def _linear(
     x: "Source",
     w: "Source",
     scales: Scales,
+    early: Wanted,
     bias: tl.tensor,
     lora: Adapted,
     out: tl.tensor,
@@ -141,14 +152,17 @@ def _linear(
     RAGGED_K: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> None:
+    if early is not None:
+        prefetch(early, tl.program_id(1), tl.program_id(0), tl.num_programs(0), tl.arange(0, 128))
     begin()
     COLUMNS: tl.constexpr = BN if GATE is None else BN // 2
     m, n = place(tl.program_id(0), tl.cdiv(M, BM), tl.cdiv(N, COLUMNS))
-    rows, group, column = m * BM + tl.arange(0, BM), tl.program_id(1), n * COLUMNS
+    row = first_row(m, M, BM)
+    rows, group, column = row + tl.arange(0, BM), tl.program_id(1), n * COLUMNS
     offsets, live = rows.to(tl.int64) * row_stride + program(1) * group_stride, rows < M
     targets = rows.to(tl.int64) * tl.num_programs(1) + group
     y = multiply(
-        *(x, (m * BM, group), offsets, live, w, scales, 0, group, column, N, K, bias, lora, rows, targets),
+        *(x, (row, group), offsets, live, w, scales, 0, group, column, N, K, bias, lora, rows, targets),
         *(out.dtype.element_ty, GATE, BN, BK, RAGGED_K, TRANSPOSED),
     )
     write(out, targets, live, column, N, y)

@@ -13,6 +13,7 @@ from samebits.ops.grouped import Plan
 from samebits.ops.kernels import tall
 from samebits.ops.kernels.launch import Source, aligned, begin, cdiv, half_precision, launch, program
 from samebits.ops.kernels.pairs import sort_pairs, tile_pairs
+from samebits.ops.kernels.prefetch import Wanted, prefetch, wanted
 from samebits.ops.kernels.product import multiply, place, write
 from samebits.ops.kernels.scaled import Scales
 from samebits.ops.kernels.tiles import Adapted, Tiles, adapted, coded_tiles, operands, shrink_tiles
@@ -50,7 +51,7 @@ def plan(ids: Tensor, experts: int, needs_order: bool, tiles: Tiles | None = Non
 
 def shrink(x: Tensor, pairs: Plan, lora: Lora, spread: bool, transposed: bool) -> Tensor:
     out, tiles = x.new_empty(pairs.ids.numel(), lora.rank), shrink_tiles(pairs.work.tiles.m, lora.rank)
-    operands = half_precision(x), None, None, adapted(lora, out), None
+    operands = half_precision(x), None, None, None, adapted(lora, out), None
     _launch(operands, range(1 << 30), pairs, out, spread, transposed, None, tiles)
     return out
 
@@ -83,6 +84,7 @@ def multiply_stack(
     rest = (
         tiles.weight(stack, gate, transposed),
         scales,
+        wanted(stack, len(pairs.ids)) if pairs.order is None else None,
         adapted(lora, shrunk),
         None if weights is None else aligned(weights),
     )
@@ -132,6 +134,7 @@ def _grouped(
     x: "Source",
     w: "Source",
     scales: Scales,
+    early: Wanted,
     lora: Adapted,
     weights: tl.tensor,
     out: tl.tensor,
@@ -153,9 +156,13 @@ def _grouped(
     RAGGED_K: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> None:
-    begin()
     COLUMNS: tl.constexpr = BN if GATE is None else BN // 2
     tile, n = place(tl.program_id(0), tiles, tl.cdiv(N, COLUMNS))
+    if early is not None:
+        guess = tl.load(ids + tile, volatile=True)  # which may not have been written yet, and must not stay in L1
+        if (guess >= first) & (guess < stop):
+            prefetch(early, guess - first, n, tl.cdiv(N, COLUMNS), tl.arange(0, 128))
+    begin()
     expert, pairs, own = tile_pairs(tile, ids, order, work, rows, SLOTS, BM)
     if (expert < first) | (expert >= stop):
         return

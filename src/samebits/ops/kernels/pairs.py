@@ -63,11 +63,19 @@ def tile_pairs(
 
 @triton.jit
 def same_expert(
-    tile: tl.tensor, ids: tl.tensor, rows: tl.tensor, lanes: tl.tensor, slots: tl.tensor, SLOTS: tl.constexpr
+    tile: tl.tensor,
+    ids: tl.tensor,
+    rows: tl.tensor,
+    lanes: tl.tensor,
+    slots: tl.tensor,
+    SLOTS: tl.constexpr,
+    EARLY: tl.constexpr = False,
 ) -> tl.tuple:
-    """The expert of pair `tile`, and for each row its pair with that expert or -1."""
-    expert, pair = tl.load(ids + tile), lanes[:, None] * SLOTS + slots[None, :]
-    chosen = tl.load(ids + pair, mask=(lanes[:, None] < rows) & (slots[None, :] < SLOTS), other=-2) == expert
+    """The expert of pair `tile`, and for each row its pair with that expert or -1. If `EARLY`, L1 may be stale."""
+    expert, pair = tl.load(ids + tile, volatile=EARLY), lanes[:, None] * SLOTS + slots[None, :]
+    chosen = (
+        tl.load(ids + pair, mask=(lanes[:, None] < rows) & (slots[None, :] < SLOTS), other=-2, volatile=EARLY) == expert
+    )
     return expert, tl.max(tl.where(chosen, pair, -1), 1)
 
 

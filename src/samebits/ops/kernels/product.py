@@ -27,6 +27,12 @@ def place(tile: tl.tensor, down: tl.tensor, across: tl.tensor) -> tuple[tl.tenso
 
 
 @triton.jit
+def first_row(m: tl.tensor, M: tl.tensor, BM: tl.constexpr) -> tl.tensor:
+    """The last tile overlaps the one before, with equal bits. A bulk copy takes longer over rows that are not there."""
+    return tl.maximum(tl.minimum(m * BM, M - BM), 0)
+
+
+@triton.jit
 def factor_of(lora: Adapted, slot: tl.tensor, SECOND: tl.constexpr, like: tl.tensor) -> tl.tuple:
     """A slot's `a` or `b`, its rank and its first matrix."""
     entry = lora.table + slot * 4

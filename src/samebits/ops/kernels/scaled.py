@@ -99,11 +99,11 @@ def _pair(
             factor = tl.maximum(scales.to(tl.uint32) << 7, 0x40)
         else:
             factor = scales.to(tl.uint16, bitcast=True).to(tl.uint32)
-        both = (words >> (4 * J)) & 0x000F000F
         if not INTEGER:  # the sign goes on top, and the rest where it reads as the value times 2^-126
-            both, gain, shift = (both * 0x1040) & 0x81C081C0, 0x7E80, 0x8000
+            both = (words >> (J // 2 * 8)) & (0x000F000F << J % 2 * 4)  # two pairs share a shift
+            both, gain, shift = (both * (0x1040 >> J % 2 * 4)) & 0x81C081C0, 0x7E80, 0x8000
         else:  # 128 + the code
-            both, gain, shift = both | 0x43004300, 0x3F80, 0xC308
+            both, gain, shift = (words >> (4 * J)) & 0x000F000F | 0x43004300, 0x3F80, 0xC308
         operands = [both, (both & 0) + gain, (both & 0) + shift, _spread(factor, words.shape[1])]
         both = tl.inline_asm_elementwise(
             "{ .reg .b32 y, z; mov.b32 z, 0x80008000; fma.rn.bf16x2 y, $1, $2, $3; fma.rn.bf16x2 $0, y, $4, z; }",
@@ -121,11 +121,30 @@ def _pair(
 
 
 @triton.jit
+def fp8_values(codes: tl.tensor, factors: tl.tensor, SCALES: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """`SCALES` is how the factors were stored. Powers of 2 scale two values at once in bf16, rounding as fp32 would."""
+    if cuda_capability_geq(9, 0) and tl.bfloat16 == DTYPE and tl.uint8 == SCALES:
+        # The sign fills a high byte, and the rest goes where it reads as the value times 2^-120.
+        return tl.inline_asm_elementwise(
+            """{ .reg .b32 a, gain, z; mov.b32 gain, 0x7B807B80; mov.b32 z, 0x80008000;
+            cvt.u32.u16 a, $1; prmt.b32 a, a, 0, 0x9180; mul.lo.u32 a, a, 16; and.b32 a, a, 0x87F087F0;
+            fma.rn.bf16x2 a, a, gain, z; fma.rn.bf16x2 $0, a, $2, z; }""",
+            "=r,h,r",
+            [codes.to(tl.uint8, bitcast=True), (factors.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16)],
+            tl.bfloat16,
+            is_pure=True,
+            pack=2,
+        )
+    else:
+        return (codes.to(tl.float32) * factors).to(DTYPE)
+
+
+@triton.jit
 def decoded(of: Scales, codes: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """A tile of FP8 codes, or of words of 4-bit ones, as values."""
     ROWS: tl.constexpr = codes.shape[0]
     if of.bits == 8:
-        return (codes.to(tl.float32) * _spread(scale_values(scales), codes.shape[1])).to(DTYPE)
+        return fp8_values(codes, _spread(scale_values(scales), codes.shape[1]), scales.dtype, DTYPE)
     else:
         words = codes.to(tl.uint32, bitcast=True)
         low = tl.join(_pair(words, scales, 0, of.integer, DTYPE), _pair(words, scales, 1, of.integer, DTYPE))

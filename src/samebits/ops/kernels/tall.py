@@ -10,15 +10,15 @@ import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.hopper import tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from samebits.ops.grouped import Plan
-from samebits.ops.kernels.launch import aligned, begin, cdiv, chip, constant, launch, member
+from samebits.ops.kernels.launch import begin, cdiv, chip, launch, member
 from samebits.ops.kernels.scaled import Scales
 from samebits.ops.kernels.tall_feed import copy, prepare
-from samebits.ops.kernels.tall_sums import Output, consume
-from samebits.ops.kernels.tall_tiles import HEIGHT, SLAB, SLABS, STAGES, WIDTH, Job, Ring, barriers
+from samebits.ops.kernels.tall_sums import Output, consume, output_of
+from samebits.ops.kernels.tall_tiles import HEIGHT, SLAB, SLABS, STAGES, WIDTH, Job, Ring
 from samebits.ops.kernels.tiles import Adapted, stored_codes
+from samebits.ops.kernels.warps import barriers, descriptor
 from samebits.ops.quantized import Quantized
 
 _ROW_BYTES = 128  # of the inputs, in one step
@@ -30,10 +30,6 @@ def takes(x: Tensor, weight: Quantized) -> bool:
     steps, spare = divmod(x.shape[-1] * x.itemsize, _ROW_BYTES)
     fine = x.itemsize == 1 and weight.tops is None and weight.blocks.rows < 32
     return chip().wgmma and steps >= STAGES.value and not spare and not fine
-
-
-def _descriptor(x: Tensor, *block: int) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(x, list(block), gl.NVMMASharedLayout(block[1] * x.itemsize, 8 * x.itemsize))
 
 
 def multiply(
@@ -63,12 +59,11 @@ def multiply(
         launch(_arrange, (cdiv(rows, 16),), *planes, pairs and pairs.ids, order, *sizes, SLOTS=slots * spread, ROWS=16)
         x, scales = x if gathered is None else gathered, scales._replace(inputs=member(inputs))
     block = (depth, WIDTH.value // per) if transposed else (WIDTH.value, depth // per)
-    output = out, member(bias if bias is None else aligned(bias)), member(order)
     launch(
         _tall,
         (min(chip().cores, down * cdiv(columns, WIDTH.value)),),
-        *(_descriptor(x, SLAB.value, depth), _descriptor(stored_codes(weight).flatten(0, 1), *block), scales, lora),
-        Output(*output, *map(constant, (bias is not None, slots, pairs is not None and not spread))),
+        *(descriptor(x, SLAB.value, depth), descriptor(stored_codes(weight).flatten(0, 1), *block), scales, lora),
+        output_of(out, bias, order, slots, pairs is not None and not spread),
         *(listed, rows, first, columns, x.shape[1] // depth),
         TRANSPOSED=transposed,
     )
@@ -148,7 +143,7 @@ def _run(
         )
         if scales.widened:
             exponents = gl.allocate_shared_memory(gl.int32, [STAGES, WIDTH], _PLAIN)
-    ring = Ring(rows, codes, weights, factors, exponents, barriers(1), barriers(1), barriers(2))
+    ring = Ring(rows, codes, weights, factors, exponents, barriers(STAGES, 1), barriers(STAGES, 1), barriers(STAGES, 2))
     # Given more, ptxas starts one FP8 product before the last is added, and spills.
     REGISTERS: gl.constexpr = 224 if COPIED else 216 if scales.packed else 200
     gl.warp_specialize(

@@ -22,9 +22,7 @@ from samebits.ops.kernels.tall_tiles import (
     phase,
     slot_of,
 )
-from samebits.ops.kernels.warps import barrier, load_async
-
-_load_bulk = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # renamed after Triton 3.6
+from samebits.ops.kernels.warps import barrier, load_async, load_bulk
 
 
 @gluon.jit
@@ -63,15 +61,15 @@ def copy(x: "tma.tensor_descriptor", w: "tma.tensor_descriptor", scales: Scales,
                 _copy_scales(scales, job, ring, tile, step, stage)
             for slab in gl.static_range(SLABS):
                 mbarrier.expect(landed, (slab + 1) * x.block_type.nbytes + w.block_type.nbytes, pred=slabs == slab + 1)
-            _load_bulk(w, corner, landed, ring.codes.index(stage))
+            load_bulk(w, corner, landed, ring.codes.index(stage))
             for some in range(slabs):
                 target = ring.rows.index(stage * SLABS + some)
-                _load_bulk(x, [tile.row + some * SLAB, step * DEPTH], landed, target)
+                load_bulk(x, [tile.row + some * SLAB, step * DEPTH], landed, target)
             done += 1
 
 
 @gluon.constexpr_function
-def _by_rows(rows: int, columns: int) -> gl.BlockedLayout:
+def by_rows(rows: int, columns: int) -> gl.BlockedLayout:
     """Each of 128 threads has a row, or half of one."""
     return gl.BlockedLayout([1, columns * rows // 128], [32, 1], [rows // 32, 128 // rows], [1, 0])
 
@@ -81,7 +79,7 @@ def _scales(scales: Scales, job: Job, ring: Ring, tile: Tile, step: tl.tensor) -
     ROWS: gl.constexpr = ring.weights.shape[1]
     COLUMNS: gl.constexpr = ring.weights.shape[2]
     RUN: gl.constexpr = gcd(scales.columns, COLUMNS * ROWS // 128)
-    LAYOUT: gl.constexpr = _by_rows(ROWS, COLUMNS // RUN)
+    LAYOUT: gl.constexpr = by_rows(ROWS, COLUMNS // RUN)
     rows, runs = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, COLUMNS // RUN, gl.SliceLayout(0, LAYOUT))
     if job.transposed:
         return scales_at(scales, tile.matrix, step * ROWS + rows, rows >= 0, tile.column, runs, RUN)
@@ -110,15 +108,17 @@ def _decode(scales: Scales, job: Job, ring: Ring, tile: Tile, done: tl.tensor) -
         stage, own = done + step & STAGES - 1, ahead
         ahead = _scales(scales, job, ring, tile, gl.minimum(step + 1, job.steps - 1))
         mbarrier.wait(ring.landed.index(stage), phase(done + step))
-        codes = ring.codes.index(stage).load(_by_rows(ring.codes.shape[1], ring.codes.shape[2]))
-        ring.weights.index(stage).store(decoded(scales, codes, _for_each(own, codes), ring.weights.dtype))
+        codes = ring.codes.index(stage).load(by_rows(ring.codes.shape[1], ring.codes.shape[2]))
+        own = _for_each(own, codes)
+        factors = scale_values(own) if scales.bits == 8 else own  # here, FP8 is scaled faster in fp32
+        ring.weights.index(stage).store(decoded(scales, codes, factors, ring.weights.dtype))
         hopper.fence_async_shared()
         _ready(ring, done + step)
 
 
 @gluon.jit
 def _widen(scales: Scales, job: Job, ring: Ring, tile: Tile, done: tl.tensor) -> None:
-    LAYOUT: gl.constexpr = _by_rows(WIDTH, 16)
+    LAYOUT: gl.constexpr = by_rows(WIDTH, 16)
     rows, shifts = (
         tile.column + gl.arange(0, WIDTH, gl.SliceLayout(1, LAYOUT)),
         gl.arange(0, 16, gl.SliceLayout(0, LAYOUT)) // 4 * 8,

@@ -4,29 +4,21 @@ from typing import NamedTuple
 
 import triton.experimental.gluon.language as gl
 import triton.language as tl
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia import ampere, hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from samebits.ops.kernels.chains import settled
+from samebits.ops.kernels.launch import aligned, constant, member
 from samebits.ops.kernels.product import NO_SLOT, STEP, factor_of, slots_of
 from samebits.ops.kernels.scaled import Scales, widened_scale
 from samebits.ops.kernels.tall_tiles import SLAB, SLABS, STAGES, WIDTH, Job, Ring, Tile, bands, locate, phase, slot_of
 from samebits.ops.kernels.tiles import Adapted
-from samebits.ops.kernels.warps import barrier
-
-LOW_RANK = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
-
-
-def _adjacent(registers: list[int], lanes: list[int]) -> gl.constexpr:
-    """A slab's sums, with these bits of the column in a thread's registers and in a quad's lanes."""
-    columns = [[[0, bit] for bit in bits] for bits in (registers, lanes)]
-    bases = [*columns[0], [8, 0]], [*columns[1], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]]
-    return gl.constexpr(gl.DistributedLinearLayout(*bases, [], [SLAB.value, WIDTH.value]))
-
+from samebits.ops.kernels.warps import adjacent, barrier
 
 # A thread gets 8 adjacent columns by two shuffles. In one go, the compiler would use shared memory, which is full.
-HALFWAY, STORED = _adjacent([1, 2, 16, 32, 64], [8, 4]), _adjacent([1, 2, 4, 32, 64], [8, 16])
+HALFWAY, STORED = gl.constexpr(adjacent(WIDTH.value, 16, [8, 4])), gl.constexpr(adjacent(WIDTH.value, 4, [8, 16]))
 
 
 class Output(NamedTuple):
@@ -36,6 +28,13 @@ class Output(NamedTuple):
     biased: tl.constexpr
     slots: tl.constexpr
     scattered: tl.constexpr  # a sorted pair goes to its own index
+
+
+def output_of(
+    out: Tensor, bias: Tensor | None, order: Tensor | None = None, slots: int = 1, scattered: bool = False
+) -> Output:
+    options = map(constant, (bias is not None, slots, scattered))
+    return Output(out, member(bias if bias is None else aligned(bias)), member(order), *options)
 
 
 @gluon.constexpr_function
@@ -113,9 +112,11 @@ def _half_sums(job: Job, ring: Ring, done: tl.tensor, SLAB_AT: tl.constexpr, OWN
 @gluon.jit
 def _adapt(total: tl.tensor, lora: Adapted, job: Job, tile: Tile, output: Output, FIRST: tl.constexpr) -> tl.tensor:
     """As `product.adapt`. The factors go straight from memory to the operands' registers."""
+    WARPS: gl.constexpr = [4, 1] if total.shape[1] == WIDTH else [1, 4]
+    LOW_RANK: gl.constexpr = gl.NVMMADistributedLayout([2, 0], WARPS, [16, 8])
     LEFT: gl.constexpr = gl.DotOperandLayout(0, LOW_RANK, 2)
     RIGHT: gl.constexpr = gl.DotOperandLayout(1, LOW_RANK, 2)
-    lanes, matrix = FIRST + gl.arange(0, SLAB, gl.SliceLayout(1, LEFT)), tile.matrix + job.first
+    lanes, matrix = FIRST + gl.arange(0, total.shape[0], gl.SliceLayout(1, LEFT)), tile.matrix + job.first
     rows, live = tile.row + lanes, lanes < tile.count
     slots = slots_of(
         lora, gl.load(output.order + rows, mask=live) // output.slots if job.listed is not None else rows, live
@@ -123,9 +124,9 @@ def _adapt(total: tl.tensor, lora: Adapted, job: Job, tile: Tile, output: Output
     shrunk = (lora.shrunk + rows.to(gl.int64) * lora.rank)[:, None] + gl.arange(0, STEP, gl.SliceLayout(0, LEFT))[
         None, :
     ]
-    columns = tile.column + gl.arange(0, WIDTH, gl.SliceLayout(0, RIGHT))[None, :]
+    columns = tile.column + gl.arange(0, total.shape[1], gl.SliceLayout(0, RIGHT))[None, :]
     depth = gl.arange(0, STEP, gl.SliceLayout(1, RIGHT))[:, None]
-    total, slot = gl.convert_layout(total, LOW_RANK, assert_trivial=True), gl.min(slots, 0)
+    total, slot = gl.convert_layout(total, LOW_RANK), gl.min(slots, 0)
     while slot != NO_SLOT:
         factor, rank, first = factor_of(lora, slot, not job.transposed, lora.shrunk)
         rank = gl.where(matrix >= first, rank, 0) // STEP * STEP
@@ -135,6 +136,17 @@ def _adapt(total: tl.tensor, lora: Adapted, job: Job, tile: Tile, output: Output
             a = gl.load(shrunk + k, mask=(slots == slot)[:, None], other=0.0)
             total = ampere.mma_v2(a, gl.load(at, mask=columns < job.N, other=0.0), total)
         slot = gl.min(gl.where(slots > slot, slots, NO_SLOT), 0)
+    return total
+
+
+@gluon.jit
+def completed(total: tl.tensor, lora: Adapted, job: Job, tile: Tile, output: Output, FIRST: tl.constexpr) -> tl.tensor:
+    """With LoRA and the bias."""
+    if lora is not None:
+        total = _adapt(total, lora, job, tile, output, FIRST)
+    if output.biased:
+        columns = tile.column + gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout))
+        total += gl.load(output.bias + columns, mask=columns < job.N, other=0.0).to(gl.float32)[None, :]
     return total
 
 
@@ -151,11 +163,7 @@ def _finish(
         columns = tile.column + gl.arange(0, WIDTH, gl.SliceLayout(0, total.type.layout))
         tops = gl.load(scales.tops + tile.matrix.to(gl.int64) * job.N + columns, mask=columns < job.N, other=0)
         total *= widened_scale(tops)[None, :]
-    if lora is not None:
-        total = _adapt(total, lora, job, tile, output, FIRST)
-    if output.biased:
-        columns = tile.column + gl.arange(0, WIDTH, gl.SliceLayout(0, total.type.layout))
-        total += gl.load(output.bias + columns, mask=columns < job.N, other=0.0).to(gl.float32)[None, :]
+    total = completed(total, lora, job, tile, output, FIRST)
     columns = tile.column + gl.arange(0, WIDTH, gl.SliceLayout(0, STORED))[None, :]
     values = gl.convert_layout(gl.convert_layout(total.to(output.out.dtype.element_ty), HALFWAY), STORED)
     gl.store(output.out + rows.to(gl.int64)[:, None] * job.N + columns, values, mask=live[:, None] & (columns < job.N))

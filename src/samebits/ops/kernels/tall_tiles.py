@@ -5,8 +5,6 @@ from typing import NamedTuple
 import triton.experimental.gluon.language as gl
 import triton.language as tl
 from triton.experimental import gluon
-from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from samebits.ops.kernels.product import place
 
@@ -60,15 +58,6 @@ def locate(job: Job, index: tl.tensor, down: tl.tensor) -> Tile:
         return Tile(gl.load(entry) - job.first, gl.load(entry + 2), gl.load(entry + 1), n * WIDTH)
     else:
         return Tile(m * 0, m * HEIGHT, gl.minimum(job.rows - m * HEIGHT, HEIGHT), n * WIDTH)
-
-
-@gluon.jit
-def barriers(ARRIVALS: tl.constexpr) -> gl.shared_memory_descriptor:
-    made = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(made.index(stage), ARRIVALS)
-    hopper.fence_async_shared()
-    return made
 
 
 @gluon.jit

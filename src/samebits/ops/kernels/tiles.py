@@ -52,7 +52,8 @@ class Tiles(NamedTuple):
 
         The group comes first. Otherwise Triton 3.6 takes the tile through registers, which changed bits on an H100.
         """
-        return TensorDescriptor.from_tensor(x.transpose(0, 1), [1, self.m, self.k]) if self.bulk and len(x) else x
+        bulk = self.bulk and len(x) > max(0, self.m - 32)  # it is slow to fill in rows that are not there
+        return TensorDescriptor.from_tensor(x.transpose(0, 1), [1, self.m, self.k]) if bulk else x
 
     def weight(self, weight: Weight, gate: Gate | None, transposed: bool) -> Tensor | TensorDescriptor:
         """`[matrices, N, K]`, or transposed `[matrices, K, N]`, as `multiply` reads it. 4-bit codes come as words."""
@@ -105,6 +106,8 @@ CODED = {
         128: Tiles(128, 256, 64, 8, 3, True),
     },
 }
+# For up to 16 rows by FP8 that is decoded, by whether its scales are powers of 2. Others take more registers.
+DECODED_FP8 = {True: Tiles(16, 64, 256, 4, 3, True), False: Tiles(16, 64, 128, 4, 4, True)}
 
 
 def coded_tiles(rows: int, weight: Quantized, transposed: bool) -> Tiles:
@@ -114,6 +117,8 @@ def coded_tiles(rows: int, weight: Quantized, transposed: bool) -> Tiles:
     tiles = CODED[way][rows]
     if way in ("transposed", "decoded") and not chip().wgmma:
         return tiles._replace(n=min(tiles.n, 128), k=64, stages=2, bulk=False)
+    if way == "decoded" and rows == 16 and weight.blocks.per_byte == 1:
+        tiles = DECODED_FP8[weight.blocks.scale == torch.uint8]
     room = (chip().shared - 24 * 1024) // (
         (tiles.m * (1 if packed and not transposed else 2) + tiles.n // weight.blocks.per_byte) * tiles.k
     )

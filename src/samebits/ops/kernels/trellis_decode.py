@@ -46,7 +46,7 @@ def codes_of(weight: Trellis) -> Codes:
 
 @triton.jit
 def _bytes(low: tl.tensor, high: tl.tensor, WHICH: tl.constexpr) -> tl.tensor:
-    return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, WHICH], tl.uint32, True, 1)
+    return _three("prmt.b32", low, high, WHICH)
 
 
 @triton.jit
@@ -62,6 +62,11 @@ def _states(words: tl.tuple, LENGTH: tl.constexpr) -> tl.tensor:
             # The states that end within this word.
             for count in tl.static_range((word * 32 + 1) // LENGTH + 1, (word * 32 + 33) // LENGTH + 1):
                 found += (_cut(window, word * 16 + 16 - count * LENGTH // 2),)
+    return _joined(found)
+
+
+@triton.jit
+def _joined(found: tl.tuple) -> tl.tensor:
     for level in tl.static_range(6):
         joined: tl.tuple = ()
         for i in tl.static_range(32 >> level):
@@ -91,11 +96,49 @@ def _ranks(states: tl.tensor, codes: Codes) -> tl.tensor:
 
 
 @triton.jit
-def _values(states: tl.tensor, codes: Codes, table: tl.tensor) -> tl.tensor:
+def _three(NAME: tl.constexpr, a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(NAME + " $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.uint32, True, 1)
+
+
+@triton.jit
+def spread_places(codes: Codes, words: tl.tuple, thread: tl.tensor) -> tl.tensor:
+    """As `_ranks` of `_states` at 2 bits, for a table that is spread: rank `r` is at `64 * (r % 1024) + r // 1024`.
+
+    Each word of it is there 16 times, so that only two threads share a bank. The hash's input is made a byte at a time,
+    for four states at once. The repeats in these loops are for the compiler to merge.
+    """
+    copies = (thread.to(tl.uint32) & 15) * 0x04040404
+    found: tl.tuple = ()
+    for strip in tl.static_range(2):
+        high = words[0] >> 16 * strip
+        for word in tl.static_range(1, 5, 2):
+            low = _bytes(words[word + 1], words[word], 0x7632 if strip else 0x5410)
+            mirrored = low >> 1 & 0x55555555 | low << 1 & 0xAAAAAAAA
+            for byte in tl.static_range(3, -1, -1):
+                for shift in tl.static_range(6, -1, -2):
+                    rest = _three("shf.r.wrap.b32", low, high, shift + 2)
+                    first = rest ^ _three("shf.r.wrap.b32", low, high, shift + 13) & 0x07070707
+                    middle = _three("shf.r.wrap.b32", low, high, shift + 10) & 0x07070707
+                    second = _three("mad.lo.u32", rest & 0x07070707, 8, middle)
+                    p = _bytes(first, second, 0xCC40 + 0x1111 * byte) * codes.multiplier + codes.increment
+                    own = _three("dp4a.u32.u32", mirrored >> shift & 0x03030303 | copies, 1 << 8 * byte, 0)
+                    found += (_three("shf.l.wrap.b32", p, p, 2) & 0xFFC3 ^ own,)
+            high = low
+    return _joined(found)
+
+
+@triton.jit
+def places(codes: Codes, table: tl.tensor, words: tl.tuple) -> tl.tensor:
+    """Each state's hash, or its entry in `table`, which is a pointer or an address in shared memory."""
+    states = _states(words, codes.length)
     if codes.entries == 0:
-        p = states * codes.multiplier + codes.increment
+        return states * codes.multiplier + codes.increment
     else:
-        p = table + (states if codes.entries == 65536 else _ranks(states, codes))
+        return table + (states if codes.entries == 65536 else _ranks(states, codes))
+
+
+@triton.jit
+def _values(p: tl.tensor, codes: Codes) -> tl.tensor:
     if cuda_capability_geq(9, 0) and not p.dtype.is_ptr():
         code: tl.constexpr = _LOOK_UP if codes.entries else _BYTE_SUM if codes.codebook == "mul1" else _HALF_SUM
         # Impure as in `formats.as_operand`, except on sm_100, whose pipeliner cannot take that.
@@ -125,10 +168,10 @@ def words_of(codes: Codes, matrix: tl.tensor, output: tl.tensor, block: tl.tenso
 
 
 @triton.jit
-def inner_values(codes: Codes, table: tl.tensor, words: tl.tuple, NATURAL: tl.constexpr) -> tl.tensor:
-    """`table` is a pointer, or an address in shared memory."""
-    BN: tl.constexpr = words[0].shape[0] // 2
-    tile = _values(_states(words, codes.length), codes, table).reshape(BN // 16, 8, 4, 2, 4, 2, 2, 2)
+def inner_values(codes: Codes, p: tl.tensor, NATURAL: tl.constexpr) -> tl.tensor:
+    """From `places`."""
+    BN: tl.constexpr = p.shape[0] // 2
+    tile = _values(p, codes).reshape(BN // 16, 8, 4, 2, 4, 2, 2, 2)
     if NATURAL:
         return tile.permute(0, 5, 1, 3, 2, 6, 4, 7).reshape(BN, 128)
     else:
@@ -140,7 +183,8 @@ def decode(
     codes: Codes, matrix: tl.tensor, output: tl.tensor, block: tl.tensor, BN: tl.constexpr, NATURAL: tl.constexpr
 ) -> tl.tensor:
     """fp16 `[BN, 128]`, from `output` on. Unless `NATURAL`, the inputs are in the order that `as_decoded` gives."""
-    return inner_values(codes, codes.table, words_of(codes, matrix, output, block, tl.arange(0, 2 * BN)), NATURAL)
+    words = words_of(codes, matrix, output, block, tl.arange(0, 2 * BN))
+    return inner_values(codes, places(codes, codes.table, words), NATURAL)
 
 
 @triton.jit

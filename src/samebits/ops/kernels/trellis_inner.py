@@ -122,7 +122,6 @@ def _inner(
     TRANSPOSED: tl.constexpr,
 ) -> None:
     """A tile's programs are adjacent, so that the busy ones spread evenly over the cores if later tiles are idle."""
-    begin()
     PARTS: tl.constexpr = len(starts) - 1
     COLUMNS: tl.constexpr = 128 if TRANSPOSED else BN
     tile, within = place(tl.program_id(0), tiles, tl.num_programs(0) // tiles)
@@ -130,10 +129,13 @@ def _inner(
     UNSORTED: tl.constexpr = ids is not None and work is None
     if UNSORTED:  # the tiles of an expert's pairs all have the same rows, and share out the columns
         lanes, slots = tl.arange(0, BM), tl.arange(0, triton.next_power_of_2(SLOTS))
-        expert, pairs = same_expert(tile, ids, rows, lanes, slots, SLOTS)
+        # The kernel before makes `x`, and had waited for `ids` when it let this one start.
+        expert, pairs = same_expert(tile, ids, rows, lanes, slots, SLOTS, True)
         n += across * tl.sum(((pairs >= 0) & (pairs < tile)).to(tl.int32))
         across *= tl.sum((pairs >= 0).to(tl.int32))
+        begin()
     else:
+        begin()
         expert, pairs, _ = tile_rows(tile, ids, order, work, rows, SLOTS, BM)
     if (expert < first) | (expert >= stop):
         return

@@ -34,8 +34,10 @@ class Routes(NamedTuple):
         return self.pairs is not None and self.pairs.order is None
 
     def height(self, tallest: int) -> int:
-        """Of a tile."""
-        return self.pairs.work.tiles.m if self.pairs else min(tallest, max(16, power_of_2(self.total)))
+        """Of a tile. Eight rows take the narrow tensor-core instruction, for which warps need not meet."""
+        if self.pairs is None:
+            return min(tallest, max(8, power_of_2(self.total)))
+        return 8 if self.unsorted and len(self.pairs.ids) <= 8 else int(self.pairs.work.tiles.m)
 
     def tiles(self, height: int) -> int:
         return self.pairs.work.listings if self.pairs else cdiv(self.total, height)

@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 
 from samebits.ops.kernels.launch import begin, chip, launch
 from samebits.ops.kernels.pairs import pairs_at
-from samebits.ops.kernels.trellis_decode import Codes, inner_values, words_of
+from samebits.ops.kernels.trellis_decode import Codes, inner_values, places, spread_places, words_of
 from samebits.ops.kernels.trellis_rows import ROUTES, part_of
 from samebits.ops.kernels.warps import COPY, SHARED, barrier, copy_rows
 
@@ -22,11 +22,12 @@ COLUMNS = gl.constexpr(128)
 THREADS = gl.constexpr(gl.BlockedLayout([1], [32], [WARPS], [0]))
 LISTS = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [WARPS, 1], [1, 0]))
 _COPY = gl.constexpr("cp.async.cg.shared.global [$1], [$2], 16; mov.b32 $0, 0;")
+_REPEAT = gl.constexpr("st.shared.v4.b32 [$1], {$2, $2, $2, $2}; mov.b32 $0, 0;")
 
 
 def multiply(pieces: int, *operands: Any, **options: Any) -> None:
     """There is a piece for each tile of rows, run of columns and segment."""
-    few = {"maxnreg": 80} if options["BM"] == 16 else {}  # three programs then fit on a core
+    few = {"maxnreg": 80} if options["BM"] <= 16 else {}  # three programs then fit on a core
     launch(_looked_up, (min(pieces, 6 * chip().cores),), *operands, **options, **few, warps=WARPS)
 
 
@@ -34,6 +35,20 @@ def multiply(pieces: int, *operands: Any, **options: Any) -> None:
 def _table() -> tl.tensor:
     """The start of shared memory, where Gluon puts a kernel's largest buffer."""
     return gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.uint32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def _copy_table(codes: Codes) -> None:
+    """At 2 bits, the compact table is spread as `spread_places` has it."""
+    if codes.entries == 4096 and codes.length == 4:
+        offsets = gl.arange(0, 4096, THREADS) * 16
+        word = gl.zeros([4096], gl.uint32, THREADS)
+        for top in gl.static_range(4):
+            word |= gl.load(codes.table + top * 1024 + offsets // 64).to(gl.uint32) << 8 * top
+        gl.inline_asm_elementwise(_REPEAT, "=r,r,r", [_table() + offsets, word], gl.int32, False, 1)
+    else:
+        offsets = gl.arange(0, codes.entries // 16, THREADS) * 16
+        gl.inline_asm_elementwise(_COPY, "=r,r,l", [_table() + offsets, codes.table + offsets], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -63,8 +78,11 @@ def _chain(
         barrier()
         if later > block:
             copy_rows(stages.index(LAST - (later & 1)), x + later * 128, rows, 128)
-        tile = inner_values(codes, _table(), words, False)
-        tile = gl.convert_layout(tile, gl.DotOperandLayout(0, LAYOUT, 2), assert_trivial=True)
+        if codes.entries == 4096 and codes.length == 4:
+            p = _table() + spread_places(codes, words, thread)
+        else:
+            p = places(codes, _table(), words)
+        tile = gl.convert_layout(inner_values(codes, p, False), gl.DotOperandLayout(0, LAYOUT, 2), assert_trivial=True)
         running = hopper.warpgroup_mma(tile, stages.index(LAST - (block & 1)).permute((1, 0)), total, is_async=True)
         total = hopper.warpgroup_mma_wait(0, (running, tile))[0]
     return total
@@ -90,13 +108,13 @@ def _looked_up(
     BM: tl.constexpr,
     MERGE: tl.constexpr,
 ) -> None:
-    begin()
     PARTS: gl.constexpr = len(starts) - 1
     LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [8, 1], [16, BM, 16])
     # The table, and then two stages of rows.
-    stages = gl.allocate_shared_memory(gl.float16, [(codes.entries + 256 * BM - 1) // (256 * BM) + 2, BM, 128], SHARED)
-    offsets = gl.arange(0, codes.entries // 16, THREADS) * 16
-    gl.inline_asm_elementwise(_COPY, "=r,r,l", [_table() + offsets, codes.table + offsets], gl.int32, False, 1)
+    BYTES: gl.constexpr = 65536 if codes.length == 4 else codes.entries
+    stages = gl.allocate_shared_memory(gl.float16, [(BYTES + 256 * BM - 1) // (256 * BM) + 2, BM, 128], SHARED)
+    _copy_table(codes)  # no kernel writes it
+    begin()
     N, lanes = starts[PARTS], gl.arange(0, BM, gl.SliceLayout(1, LISTS))
     across = N // COLUMNS
     for index in range(gl.program_id(0), tiles * terms * across, gl.num_programs(0)):

@@ -75,7 +75,7 @@ def start_mass(weights: tl.tensor, ones: gl.shared_memory_descriptor, mass: tl.t
 
 
 @gluon.constexpr_function
-def _spread(columns: int, third: int, lanes: list[int]) -> gl.DistributedLinearLayout:
+def adjacent(columns: int, third: int, lanes: list[int]) -> gl.DistributedLinearLayout:
     """64 rows of sums, with these bits of the column in a thread's third register and in a quad's lanes."""
     registers = [[0, bit] for bit in (1, 2, third, 32, 64, 128) if bit < columns]
     bases = [*registers, [8, 0]], [*([0, bit] for bit in lanes), [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]]
@@ -95,9 +95,9 @@ def store_rows(
 
     In one go, the compiler would use shared memory.
     """
-    STORED: gl.constexpr = _spread(sums.shape[1], 4, [8, 16])
+    STORED: gl.constexpr = adjacent(sums.shape[1], 4, [8, 16])
     values = gl.convert_layout(
-        sums if SHUFFLED else gl.convert_layout(sums, _spread(sums.shape[1], 16, [8, 4])), STORED
+        sums if SHUFFLED else gl.convert_layout(sums, adjacent(sums.shape[1], 16, [8, 4])), STORED
     )
     rows, live = gl.convert_layout(rows, gl.SliceLayout(1, STORED)), gl.convert_layout(live, gl.SliceLayout(1, STORED))
     pointers = (
