@@ -68,3 +68,12 @@ def test_no_rows_match_an_empty_result(body):
 def test_mismatched_shapes_are_refused():
     with pytest.raises(ValueError, match=r"weight \[N, K\]"):
         ops.linear(torch.ones(2, 3), torch.ones(4, 5))
+
+
+def test_a_weight_that_a_fused_optimizer_changes_is_read_anew():
+    weight, x = torch.nn.Parameter(torch.randn(512, 512)), torch.randn(16, 512)
+    optimizer = torch.optim.AdamW([weight], fused=True)
+    for _ in range(24):
+        assert_near((y := ops.linear(x, weight)).detach(), x.double() @ weight.detach().double().T, 2e-6)
+        y.sum().backward()
+        optimizer.step()

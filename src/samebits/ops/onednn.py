@@ -50,9 +50,10 @@ def kept(sources: Sequence[Tensor], how: Hashable, size: int, make: Callable[[],
     `how` tells apart what is made of the same sources. The copy goes with the tensor of which the first is a view.
     """
     first = sources[0]
-    if any(map(Tensor.is_inference, sources)):  # nothing counts their changes
-        return None
     owner = first if first._base is None else first._base
+    # Nothing counts the changes to an inference tensor, or those that a fused optimizer makes.
+    if any(map(Tensor.is_inference, sources)) or owner.requires_grad or first.requires_grad:
+        return None
     key = id(owner), first.data_ptr(), first.shape, first.stride(), how
     version = [(source.data_ptr(), source._version) for source in sources]
     if (copy := _copies.get(key)) is None:
