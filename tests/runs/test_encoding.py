@@ -100,6 +100,10 @@ def test_reasoning_that_the_template_drops_is_refused():
     for turn in assistant("<think>r</think>b"), assistant("b", reasoning_content="r"), assistant("b", reasoning="r"):
         with pytest.raises(ValueError, match="ignores the reasoning of message 1"):
             r1.sequences({"messages": [user("a"), turn]})
+    row = {"messages": [user("a"), assistant("<think>r</think>b")]}
+    assert r1.sequences(row | {"chat_template_kwargs": {"enable_thinking": False}})
+    with pytest.raises(ValueError, match="ignores the reasoning"):
+        r1.sequences(row | {"chat_template_kwargs": {"add_vision_id": False}})
     assert marked(r1, messages=[user("a"), assistant("<think>\n</think>b")])[0].endswith("{b<|end|>}")
     assert "{<think>r</think>b" in marked(encoder(), messages=[user("a"), assistant("<think>r</think>b")])[0]
 

@@ -14,6 +14,7 @@ from samebits.chat.prompt import Tools, render, tokenize
 from samebits.models import Model
 
 _PROBE = "samebits-probe"
+_THINKING = "thinking", "enable_thinking", "thinking_mode", "reasoning_effort"  # templates' arguments
 _THINKING_OFF = (False, "chat", "disabled", "none")  # as templates' arguments say it
 
 
@@ -80,7 +81,7 @@ class Chat:
             raise ValueError(f"the chat template ignores the tool_calls of message {i}, so they cannot be learnt")
         inline, _, answer = message["content"].rpartition(PLAIN.think_end)
         reasoning = message.get("reasoning_content", "") + inline.replace(PLAIN.think, "")
-        unwanted = any(value in _THINKING_OFF for value in self.template.values())
+        unwanted = any(self.template.get(name, True) in _THINKING_OFF for name in _THINKING)
         if reasoning.strip() and not unwanted and ignored(reasoning_content=None, reasoning=None, content=answer):
             raise ValueError(
                 f"the chat template ignores the reasoning of message {i}, so it cannot be learnt; "
