@@ -1,14 +1,14 @@
+from types import SimpleNamespace
+
 from samebits.engine.graphs import _fill
 
 
 def padded_as_graphs(engine):
-    """On CPU, steps get the padding that a graph would."""
+    """On CPU, steps get the padding and the shared buffers of graphs. A replay calls the function again."""
     graphs = engine._worker.forward.graphs
-    run, graphs.used = graphs.run, True
 
-    def padded(name, key, function, arrays, tensors, first):
-        buffers = [each.new_empty(len(arrays[0]), *each.shape[1:]) for each in tensors]
-        _fill(buffers, tensors)
-        return run(name, None, function, arrays, buffers, first)
+    def capture(name, function, inputs):
+        outputs = [graphs._buffer((name, "out", i), len(each), each) for i, each in enumerate(function(inputs))]
+        return SimpleNamespace(replay=lambda: _fill(outputs, function(inputs))), outputs
 
-    graphs.run = padded
+    graphs.used, graphs._capture = True, capture

@@ -6,6 +6,7 @@ import pytest
 
 import samebits
 from samebits import Engine, Sampling
+from samebits.engine.forward import Mode, Shape
 from samebits.engine.lookahead import Ahead
 from tests.engine.graphs import padded_as_graphs
 from tests.helpers import assert_same_rollouts, poison, random_prompts
@@ -61,3 +62,10 @@ def test_a_new_request_waits_for_one_step_at_most(device, taken):
         engine._intake.step()
         engine._intake.step()
     assert (len(first[0].logprobs), len(second[0].logprobs), len(taken)) == (4, 1, 2)
+
+
+def test_ranks_agree_on_a_graph_that_was_warmed_or_on_none():
+    forward = Engine(samebits.load("tiny-llama", device="cpu"), cache_tokens=128)._worker.forward
+    assert forward.agreed(Shape(Mode.MIXED, 80, 4096, 1)) == Shape(Mode.MIXED, 128, 4096, 1)
+    assert forward.agreed(Shape(Mode.DECODE, 80, 4096)) == Shape(Mode.DECODE, 80, 4096)
+    assert forward.agreed(Shape(Mode.MIXED, 256, 1 << 19)).eager

@@ -119,7 +119,8 @@ class Crew:
         self._admit()
         shape = self.worker.plan()
         if not self.mesh.experts.alone:
-            shape = Shape(*self.mesh.engine.most(torch.tensor(shape, device="cpu")).tolist())
+            largest = self.mesh.engine.most(torch.tensor(shape, device="cpu")).tolist()
+            shape = self.worker.forward.agreed(Shape(*largest))
         self.worker.run(shape)
 
     def fail(self, error: Exception) -> None:

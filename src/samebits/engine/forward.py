@@ -86,6 +86,13 @@ class Forward:
             return shape
         return Shape(Mode.EAGER, rows, context, int(adapted))
 
+    def agreed(self, shape: Shape) -> Shape:
+        """The largest fields of several ranks' shapes may mix the sizes that decode with the mode that prefills."""
+        if shape.mode != Mode.MIXED:
+            return shape
+        shape = Shape.graphed(shape.rows, shape.context, bool(shape.adapted), Mode.MIXED)
+        return shape if self.mixes(shape) else shape._replace(mode=Mode.EAGER)
+
     def mixes(self, shape: Shape) -> bool:
         """Whether a graph of this size is worth having for steps that prefill."""
         most = MIXED_ROWS if self.model.mesh.experts.alone else SPREAD_ROWS
@@ -145,8 +152,7 @@ class Forward:
     def _arrays(self, runs: Sequence[Run], longest: int, shape: Shape) -> list[NDArray[Any]]:
         count = len(runs)
         if shape.mode == Mode.MIXED:
-            # An idle run pads the rows, and sequences without rows follow it. Their number is odd, because kernels
-            # take as many sequences as rows to have one row each.
+            # An idle run pads the rows, and sequences without rows follow it. Their number is odd, unlike the rows'.
             runs = [*runs, self.idle(range(shape.rows - sum(len(run.span) for run in runs)))]
             count = min(shape.rows, self._sequences) + 1 | 1
         tokens = np.frombuffer(b"".join(run.tokens for run in runs), np.int32)

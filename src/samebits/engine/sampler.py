@@ -137,7 +137,7 @@ def _draw(logits: Tensor, draws: Draws, meanwhile: Meanwhile | None) -> Draws:
             try:
                 steers[len(rows)] = request.steering.next()
             except ValueError as error:
-                request.fail(error)
+                request.fail(error.with_traceback(None))  # whose frames would keep the logits alive
         rows += own
         requests += [request] * len(own)
         positions += range(len(request.tokens), len(request.tokens) + len(own))
