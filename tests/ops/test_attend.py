@@ -137,3 +137,11 @@ def test_a_page_past_element_2_to_the_31_equals_an_early_one():
         cache[:, :128] = torch.nan
     for early, late in zip(*outs, strict=True):
         assert_same_bits(late, early)
+
+
+def test_packed_values_beside_plain_keys_equal_their_unpacked_values(body):
+    paged, (q, k, v) = Paged(body, [300]), operands(body, [300], 4, 2, 128)
+    k, v, paging = paged.cache(k), paged.cache(v, format=ops.Format("e4m3", 128)), paged.paging(paged.whole())
+    sparse = random_picks(paging, 2, 2, 128), paging, 128
+    for op, rest in (ops.attention, [paging]), (ops.block_sparse_attention, sparse):
+        assert_same_bits(op(q, k, v, *rest), op(q, k, ops.unpack(v), *rest))

@@ -95,7 +95,7 @@ def _divergence(
     """The loss `[rows, kv_heads]`, and the logarithms of the teacher's and the student's sums `[rows, kv_heads, 2]`."""
     wide = unpack(index_q, torch.float32)
     losses, norms = lse.new_empty(wide.shape[:2]), lse.new_empty(*wide.shape[:2], 2)
-    for run in runs(paging, pattern, len(k)):
+    for run in runs(paging, pattern.picks, pattern.block, len(k)):
         at = run.rows, run.head
         teacher, logits = _teacher(run, q, k, lse), _logits(run, wide[at], run.gather(index_k, 0))
         top = logits.amax(1, keepdim=True)
@@ -123,7 +123,7 @@ def _backward(
 ) -> None:
     """Fill `dq` and add to `total`, for `grad [rows]` on each group's loss. Either may be None."""
     wide = unpack(index_q, torch.float32)
-    for run in runs(paging, pattern, len(k)):
+    for run in runs(paging, pattern.picks, pattern.block, len(k)):
         at, keys = (run.rows, run.head), run.gather(index_k, 0)
         log_mass, norm = norms[at].split(1, 1)
         d_logits = _logits(run, wide[at], keys).sub_(norm).exp_() - _teacher(run, q, k, lse) * (-log_mass).exp()

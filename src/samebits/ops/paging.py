@@ -54,8 +54,9 @@ class Spans(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Paging:
-    """Rows are packed sequence by sequence, at consecutive positions, and only the last sequences may have none.
+    """Rows are packed sequence by sequence, at consecutive positions.
 
+    The last sequences may have no rows, unless there are as many sequences as rows: then each has one.
     A cache is `[heads, slots, width]`. Position `p` of sequence `s` is slot
     `table[s, p // page_size] * page_size + p % page_size`. All tensors are int32.
     """

@@ -51,8 +51,7 @@ class Run(NamedTuple):
         total.add_at((head, self.slots), term[None, self.seen])
 
 
-def runs(paging: Paging, pattern: Pattern, heads: int) -> Iterator[Run]:
-    _, picks, block = pattern  # the loss has no window
+def runs(paging: Paging, picks: Tensor | None, block: int, heads: int) -> Iterator[Run]:
     for span in paging.spans.rows:
         aligned = span.start - int(paging.positions[span.start]) % _RUN
         for first, stop in pairwise([span.start, *range(aligned + _RUN, span.stop, _RUN), span.stop]):

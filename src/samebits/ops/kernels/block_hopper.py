@@ -10,9 +10,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia import hopper
 
 from samebits.ops.kernels.formats import Stored
-from samebits.ops.kernels.latent_operands import shuffled
 from samebits.ops.kernels.launch import begin
-from samebits.ops.kernels.partials import finish, weigh
+from samebits.ops.kernels.partials import finish, shuffled, weigh
 from samebits.ops.kernels.warps import (
     GATHER,
     SHARED,

@@ -29,8 +29,8 @@ def attention(q: Tensor, k: Rows, v: Rows, picks: Tensor, paging: Paging, block:
     out = torch.empty_like(q)
     partials, sums = scratch(q, count)
     shapes = {"HEADS": len(k), "COUNT": count, "BLOCK": block, "GROUP": group}
-    few = paging.one_row_each or len(q) <= FEW_ROWS
-    hopper = not few and chip().wgmma and block == width == 128 and group <= 64 and isinstance(k, Tensor)
+    few, plain = paging.one_row_each or len(q) <= FEW_ROWS, isinstance(k, Tensor) and isinstance(v, Tensor)
+    hopper = not few and chip().wgmma and block == width == 128 and group <= 64 and plain
     for low in range(0, len(q), len(partials)):
         rows = slice(low, low + len(partials))
         entries = picks[rows].numel()

@@ -41,7 +41,7 @@ def attention(q: Tensor, k: Rows, v: Rows, paging: Paging, window: int | None, l
     parts = cdiv(paging.longest, SEGMENT)
     if window is not None:
         parts = min(parts, cdiv(window + height, SEGMENT) + 1)
-    fits = window is None and width in (64, 128) and group <= 64 and isinstance(k, Tensor)
+    fits = window is None and width in (64, 128) and group <= 64 and isinstance(k, Tensor) and isinstance(v, Tensor)
     out = torch.empty_like(q)
     # Merging a single partial changes no bit, so it can be written straight to the output.
     partials, sums = scratch(q, parts) if parts > 1 else (out, lse)

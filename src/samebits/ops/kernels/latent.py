@@ -16,7 +16,7 @@ from samebits.ops.formats import Packed
 from samebits.ops.kernels import latent_hopper, latent_lists, latent_rows, latent_staged
 from samebits.ops.kernels.formats import Stored, stored
 from samebits.ops.kernels.launch import aligned, cdiv, chip, half_precision, launch, power_of_2, strided
-from samebits.ops.kernels.partials import LOG2_E, merge, scratch
+from samebits.ops.kernels.partials import LN_2, LOG2_E, merge, scratch
 
 SEGMENT = 2048
 KEYS = 64  # in a tile; the online softmax rescales between tiles, so this sets bits
@@ -105,7 +105,7 @@ def attention(
         if sums is not None:
             merge(partials, sums, out[low : some.stop], heads, own_lse)
     if lse is not None:
-        lse.mul_(1 / LOG2_E.value)
+        lse.mul_(LN_2)
     return out
 
 

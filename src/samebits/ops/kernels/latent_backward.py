@@ -127,8 +127,9 @@ def attention(
         )
         for whole, some in zip(wholes, parts, strict=True):
             if whole is not None and some is not None and count > 1:
-                total = functools.reduce(Tensor.add_, some[1:], some[0].float())
-                whole.copy_(total.where(lists[1][:, None, None] > segment, some[0]))  # which keeps the sign of a zero
+                # An empty part adds 0, which must not decide the sign of a zero.
+                total = functools.reduce(Tensor.add_, some[1:], some[0].float() + 0.0)
+                whole.copy_(total.where(lists[1][:, None, None] > segment, some[0]))
 
     def in_stages(work: Work) -> None:
         chunk, lists, factors, _ = work

@@ -9,9 +9,9 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia import hopper
 
-from samebits.ops.kernels.latent_operands import Factors, Queries, shuffled
+from samebits.ops.kernels.latent_operands import Factors, Queries
 from samebits.ops.kernels.launch import begin, program
-from samebits.ops.kernels.partials import LOG2_E
+from samebits.ops.kernels.partials import LOG2_E, shuffled
 from samebits.ops.kernels.warps import COPY, SHARED, barrier, copy_rows
 
 SEGMENT = gl.constexpr(8192)  # places for one program, which writes its own part of the query's gradient

@@ -96,12 +96,6 @@ def place_tile(
 
 
 @triton.jit
-def shuffled(x: tl.tensor) -> tl.tensor:
-    """Each 32 columns, as 4 by 4 pairs, transposed. Doing so twice undoes it."""
-    return x.reshape(x.numel // 32, 4, 4, 2).permute(0, 2, 1, 3).reshape(x.shape)
-
-
-@triton.jit
 def products(of: Queries, row: tl.tensor, cache: tl.tensor, slots: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """`[entries, heads]`: their products with one query, and with its `d_out` if it has one, in the same pass."""
     STRIDE: tl.constexpr = of.width + of.tail

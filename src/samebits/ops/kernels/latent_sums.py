@@ -15,11 +15,12 @@ from samebits.ops.backend import require
 from samebits.ops.entries import Keys
 from samebits.ops.exact import ExactSum
 from samebits.ops.kernels.exact import deposit, include, nothing
-from samebits.ops.kernels.latent_operands import Factors, Queries, fused, shuffled
+from samebits.ops.kernels.latent_operands import Factors, Queries, fused
 from samebits.ops.kernels.latent_plan import Chunk, Step
 from samebits.ops.kernels.latent_sweep import TILE, sweep
 from samebits.ops.kernels.launch import aligned, begin, cdiv, launch, power_of_2, program
 from samebits.ops.kernels.paged import Places, places, slot_of
+from samebits.ops.kernels.partials import shuffled
 
 
 class Collector:

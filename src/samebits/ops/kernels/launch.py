@@ -67,10 +67,10 @@ def aligned(x: Tensor) -> Tensor:
 
 
 def strided(x: Tensor) -> Tensor:
-    """As `aligned`, but rows may lie apart."""
-    if x.stride(-1) == 1 and x.data_ptr() % 16 == 0 and all(step * x.itemsize % 16 == 0 for step in x.stride()[:-1]):
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
+    """As `aligned`, but rows may lie apart. Heads that lie outside rows are copied, lest each length compile anew."""
+    ready = x.stride(-1) == 1 and x.data_ptr() % 16 == 0 and not any(n * x.itemsize % 16 for n in x.stride()[:-1])
+    by_head = x.ndim == 3 and x.shape[1] > 1 and x.stride(1) > x.stride(0) > 0
+    return x if ready and not by_head else x.clone(memory_format=torch.contiguous_format)
 
 
 def half_precision(x: Tensor, layout: Callable[[Tensor], Tensor] = aligned) -> Tensor:

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from samebits.ops.exact import ExactSum
+from samebits.ops.kernels import partials
 from samebits.ops.kernels.latent import list_rows
 from samebits.ops.kernels.latent_backward import Work, for_each_chunk, plain, pull, row_products
 from samebits.ops.kernels.latent_operands import Factors, Queries, place_tile, products, queries_of
@@ -19,7 +20,7 @@ from samebits.ops.lightning_loss import Student, Teacher
 
 CHUNK_BYTES, KEPT_BYTES = 1 << 29, 1 << 27
 KEYS = 128
-LN_2 = tl.constexpr(1 / LOG2_E.value)
+LN_2 = tl.constexpr(partials.LN_2)
 
 
 class _Comparison:

@@ -13,7 +13,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from samebits.ops.kernels.latent_operands import shuffled
 from samebits.ops.kernels.launch import begin, cdiv, launch, program
 
 SCRATCH_BYTES = 1 << 30
@@ -185,3 +184,9 @@ def _merged(of: Parts, parts: tl.tensor, UNROLL: tl.constexpr, EAGER: tl.constex
     for first in range(UNROLL, parts, UNROLL):
         mass, total = _add(of, first, _log_sums(of, first, UNROLL), top, mass, total, EAGER)
     return (total * (1.0 / mass)).to(of.partials.dtype.element_ty), top + tl.log2(mass)
+
+
+@triton.jit
+def shuffled(x: tl.tensor) -> tl.tensor:
+    """Each 32 columns, as 4 by 4 pairs, transposed. Doing so twice undoes it."""
+    return x.reshape(x.numel // 32, 4, 4, 2).permute(0, 2, 1, 3).reshape(x.shape)

@@ -18,11 +18,10 @@ from samebits.ops.kernels.launch import begin, cdiv, chip, launch, power_of_2
 from samebits.ops.kernels.prefetch import Wanted, prefetch, wanted
 from samebits.ops.kernels.product import first_row
 from samebits.ops.kernels.scaled import Scales, fp8_values, gcd, scales_at
-from samebits.ops.kernels.tall_feed import by_rows
 from samebits.ops.kernels.tall_sums import Output, completed, output_of
 from samebits.ops.kernels.tall_tiles import Job, Tile
 from samebits.ops.kernels.tiles import Adapted, stored_codes
-from samebits.ops.kernels.warps import barrier, barriers, descriptor, load_bulk
+from samebits.ops.kernels.warps import barrier, barriers, by_rows, descriptor, load_bulk
 from samebits.ops.quantized import FP8_STEP, Quantized
 
 WIDTH, STEP = gl.constexpr(64), gl.constexpr(FP8_STEP)

@@ -22,7 +22,7 @@ from samebits.ops.kernels.tall_tiles import (
     phase,
     slot_of,
 )
-from samebits.ops.kernels.warps import barrier, load_async, load_bulk
+from samebits.ops.kernels.warps import barrier, by_rows, load_async, load_bulk
 
 
 @gluon.jit
@@ -66,12 +66,6 @@ def copy(x: "tma.tensor_descriptor", w: "tma.tensor_descriptor", scales: Scales,
                 target = ring.rows.index(stage * SLABS + some)
                 load_bulk(x, [tile.row + some * SLAB, step * DEPTH], landed, target)
             done += 1
-
-
-@gluon.constexpr_function
-def by_rows(rows: int, columns: int) -> gl.BlockedLayout:
-    """Each of 128 threads has a row, or half of one."""
-    return gl.BlockedLayout([1, columns * rows // 128], [32, 1], [rows // 32, 128 // rows], [1, 0])
 
 
 @gluon.jit

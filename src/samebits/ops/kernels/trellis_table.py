@@ -1,7 +1,7 @@
 """`trellis_inner` on Hopper for a codebook that is looked up. The sums and their bits are the same.
 
 A program copies the table to shared memory once, and then takes tiles in turn. It is in Gluon because Triton lets a
-kernel set no shared memory aside. Neither can index it, so `decode` reads it by address.
+kernel set no shared memory aside. Neither can index it, so it is read by address.
 """
 
 from typing import Any

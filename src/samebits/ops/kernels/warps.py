@@ -104,3 +104,9 @@ def store_rows(
         out + rows.to(gl.int64)[:, None] * STRIDE + gl.arange(0, sums.shape[1], gl.SliceLayout(0, STORED))[None, :]
     )
     gl.store(pointers, values, mask=live[:, None], cache_modifier=".cs" if SHUFFLED else "")
+
+
+@gluon.constexpr_function
+def by_rows(rows: int, columns: int) -> gl.BlockedLayout:
+    """Each of 128 threads has a row, or half of one."""
+    return gl.BlockedLayout([1, columns * rows // 128], [32, 1], [rows // 32, 128 // rows], [1, 0])
