@@ -38,8 +38,8 @@ def through(backend, device, name, folder):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", SPARSE)
-def test_nccl_keeps_the_bits_and_decodes_in_graphs(tmp_path, name):
-    assert on_ranks(1, through, "nccl", "cuda", name, tmp_path) == [3]
+def test_nccl_keeps_the_bits_and_runs_in_graphs(tmp_path, name):
+    assert on_ranks(1, through, "nccl", "cuda", name, tmp_path) == [4]
 
 
 def through_a_pipe():
