@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 import samebits
@@ -28,11 +29,16 @@ def _report(what: str, step: Callable[[Timer], None]) -> Iterator[Result]:
         return result
 
     step(timed)
-    with profile(activities=[ProfilerActivity.CUDA]) as profiled:
-        step(timed)
     step(timed)
-    kernels = [each for each in profiled.key_averages() if each.key in EXACT or ZEROING in each.key]
-    exact = sum(each.device_time_total for each in kernels) / 1e6
+    with profile(activities=[ProfilerActivity.CUDA]) as profiled:
+        step(lambda phase, work: work())
+        torch.cuda.synchronize()
+    exact = busy_until = 0.0
+    kernels = [each for each in profiled.events() if each.device_type == DeviceType.CUDA]
+    for kernel in sorted(kernels, key=lambda each: each.time_range.start):
+        # A kernel starts early, and waits for the one before it.
+        start, busy_until = max(busy_until, kernel.time_range.start), max(busy_until, kernel.time_range.end)
+        exact += (busy_until - start) / 1e6 if kernel.name in EXACT or ZEROING in kernel.name else 0
     yield from (Result(f"{what}, {phase}", each) for phase, each in seconds.items())
     yield Result(f"{what}, exact sums: {exact / seconds.total():.1%}", exact)
 
