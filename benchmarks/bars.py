@@ -10,8 +10,9 @@ from pathlib import Path
 from benchmarks.chart import COLOURS, document, text
 from benchmarks.result import Result
 
-_WIDTH, _TOP, _ROW = 820, 48, 14
+_WIDTH, _TOP, _ROW = 850, 48, 14
 _EVEN, _DOUBLING = 470, 70  # where a ratio of 1 lies, and the length of a factor of 2
+_OUR_OWN = {"no drafter", "5 plain steps"}  # are no peers
 
 
 def _rows(results: list[Result]) -> Iterator[str]:
@@ -29,7 +30,7 @@ def _rows(results: list[Result]) -> Iterator[str]:
 
 def main() -> None:
     results = [Result(**each) for path in sys.argv[1:] for each in json.loads(Path(path).read_text())["results"]]
-    results = [each for each in results if each.target and (each.peers or each.quoted)]
+    results = [each for each in results if each.target and (each.peers | each.quoted).keys() - _OUR_OWN]
     sys.stdout.write(document(_WIDTH, _TOP + len(results) * _ROW + 10, _rows(results)))
 
 

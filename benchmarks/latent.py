@@ -67,7 +67,7 @@ def _scores(queries: int, sequences: int, heads: int, layout: ops.Format | None)
         )
         for _ in range(copies((KEYS * sequences + rows * heads) * 128 + rows * KEYS * 4))
     ]
-    flops = rows * (KEYS - queries / 2) * heads * 256 / (2 if layout and layout.codes == "e4m3" else 1)
+    flops = rows * (KEYS - queries / 2) * heads * 256 / (2 if layout else 1)
     return gpu_seconds(ops.token_scores, inputs), floor(flops, _bytes(inputs[0][2]))
 
 
