@@ -85,11 +85,13 @@ def scale_values(scales: tl.tensor) -> tl.tensor:
 def as_operand(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Unpacked values for a product, which then sums in the same order as for any others.
 
-    If the compiler could see that they came from 8-bit loads, it would regroup K in some tilings.
+    If the compiler could see that they came from 8-bit loads, it would regroup K in some tilings. The move that hides
+    that is impure, so that it stays in place, except on sm_100, whose pipeliner cannot take that.
     """
+    PURE: tl.constexpr = cuda_capability_geq(10, 0) and not cuda_capability_geq(12, 0)
     values = values.to(DTYPE)
     if cuda_capability_geq(8, 9):
-        values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, is_pure=False, pack=2)
+        values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, is_pure=PURE, pack=2)
     return values
 
 
