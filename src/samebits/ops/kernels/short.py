@@ -21,7 +21,7 @@ from samebits.ops.kernels.scaled import Scales, fp8_values, gcd, scales_at
 from samebits.ops.kernels.tall_sums import Output, completed, output_of
 from samebits.ops.kernels.tall_tiles import Job, Tile
 from samebits.ops.kernels.tiles import Adapted, stored_codes
-from samebits.ops.kernels.warps import barrier, barriers, by_rows, descriptor, load_bulk
+from samebits.ops.kernels.warps import barrier, barriers, by_rows, descriptor, load_bulk, reinterpret
 from samebits.ops.quantized import FP8_STEP, Quantized
 
 WIDTH, STEP = gl.constexpr(64), gl.constexpr(FP8_STEP)
@@ -113,7 +113,7 @@ def _factors(scales: Scales, job: Job, tile: Tile, first: tl.tensor, ROWS: tl.co
 def _fp8_sums(scales: Scales, job: Job, ring: Ring, tile: Tile, zeros: tl.tensor) -> tl.tensor:
     STEPS: gl.constexpr = ring.rows.shape[2] // STEP
     table, total = gl.allocate_shared_memory(gl.float32, [FACTORS, zeros.shape[1]], TABLE), zeros
-    factors = table._reinterpret(gl.float32, table.shape, gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    factors = reinterpret(table, gl.float32, table.shape, gl.SwizzledSharedLayout(1, 1, 1, [0]))
     for first in range(0, job.steps, FACTORS):
         barrier()
         table.store(_factors(scales, job, tile, first, zeros.shape[1]))
