@@ -71,10 +71,23 @@ def setting(request, monkeypatch):
         driver.set_active(AbsentChip("sm_80"))
         # The check takes a sixth of the time, and its result is read only in debug mode.
         interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+        builder = interpreter.interpreter_builder
+        monkeypatch.setattr(builder, "create_splat", keeping_bools(builder.create_splat))
         monkeypatch.setattr(backend, "runs_kernels", lambda device: True)
     if "body" in request.fixturenames:
         for owner, name in [(torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")]:
             monkeypatch.setattr(owner, name, poisoned(getattr(owner, name)))
+
+
+def keeping_bools(splat):
+    """The interpreter widens a compared scalar to its operands' type, and from Triton 3.9 refuses that as a mask."""
+
+    def spread(kind, scalar):
+        handle = splat(kind, scalar)
+        handle.data = handle.data.astype(bool) if scalar.data.dtype == bool else handle.data
+        return handle
+
+    return spread
 
 
 def poisoned(allocate):

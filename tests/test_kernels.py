@@ -135,7 +135,7 @@ def all_kernels():
 
 
 @pytest.mark.parametrize(
-    "chip", ["sm_90", "gfx942", *(pytest.param(x, marks=pytest.mark.slow) for x in ("sm_100", "sm_120", "gfx950"))]
+    "chip", ["sm_90", *(pytest.param(x, marks=pytest.mark.slow) for x in ("sm_100", "sm_120", "gfx942", "gfx950"))]
 )
 def test_every_kernel_compiles_and_fits_in_shared_memory(chip, tmp_path, monkeypatch):
     from tests.chips import AbsentChip
