@@ -66,6 +66,6 @@ def test_a_new_request_waits_for_one_step_at_most(device, taken):
 
 def test_ranks_agree_on_a_graph_that_was_warmed_or_on_none():
     forward = Engine(samebits.load("tiny-llama", device="cpu"), cache_tokens=128)._worker.forward
-    assert forward.agreed(Shape(Mode.MIXED, 80, 4096, 1)) == Shape(Mode.MIXED, 128, 4096, 1)
-    assert forward.agreed(Shape(Mode.DECODE, 80, 4096)) == Shape(Mode.DECODE, 80, 4096)
-    assert forward.agreed(Shape(Mode.MIXED, 256, 1 << 19)).eager
+    assert forward.fitted(Shape(Mode.MIXED, 80, 4096, 1)) == Shape(Mode.MIXED, 128, 4096, 1)
+    assert forward.fitted(Shape(Mode.DECODE, 80, 4096)) == Shape(Mode.DECODE, 80, 4096)
+    assert forward.fitted(Shape(Mode.MIXED, 256, 1 << 19)).eager

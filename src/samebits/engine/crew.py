@@ -120,7 +120,7 @@ class Crew:
         shape = self.worker.plan()
         if not self.mesh.experts.alone:
             largest = self.mesh.engine.most(torch.tensor(shape, device="cpu")).tolist()
-            shape = self.worker.forward.agreed(Shape(*largest))
+            shape = self.worker.forward.fitted(Shape(*largest))  # one rank's mode may meet another's size
         self.worker.run(shape)
 
     def fail(self, error: Exception) -> None:

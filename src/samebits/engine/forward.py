@@ -81,17 +81,18 @@ class Forward:
     def shape(self, runs: Sequence[Run], prefills: bool = False) -> Shape:
         rows, context = sum(len(run.span) for run in runs), max(run.span.stop for run in runs)
         adapted = any(run.version for run in runs)
-        shape = Shape.graphed(rows, context, adapted, Mode.MIXED if prefills else Mode.DECODE)
-        if self.graphs.used and (not prefills or self.mixes(shape)):
-            return shape
-        return Shape(Mode.EAGER, rows, context, int(adapted))
+        if not self.graphs.used:
+            return Shape(Mode.EAGER, rows, context, int(adapted))
+        if prefills:
+            return self.fitted(Shape(Mode.MIXED, rows, context, int(adapted)))
+        return Shape.graphed(rows, context, adapted)
 
-    def agreed(self, shape: Shape) -> Shape:
-        """The largest fields of several ranks' shapes may mix the sizes that decode with the mode that prefills."""
+    def fitted(self, shape: Shape) -> Shape:
+        """A shape that prefills is rounded up to a graph's size, or is eager if no graph is that large."""
         if shape.mode != Mode.MIXED:
             return shape
-        shape = Shape.graphed(shape.rows, shape.context, bool(shape.adapted), Mode.MIXED)
-        return shape if self.mixes(shape) else shape._replace(mode=Mode.EAGER)
+        graphed = Shape.graphed(shape.rows, shape.context, bool(shape.adapted), Mode.MIXED)
+        return graphed if self.mixes(graphed) else shape._replace(mode=Mode.EAGER)
 
     def mixes(self, shape: Shape) -> bool:
         """Whether a graph of this size is worth having for steps that prefill."""
